@@ -1,0 +1,75 @@
+#include "mamba3/plan.h"
+
+#include <stdexcept>
+
+namespace mamba3 {
+namespace {
+
+using std::to_string;
+
+constexpr int kMaxHeaddim = 256;
+constexpr int kMaxDState = 256;
+constexpr int kMaxRank = 8;
+constexpr int kHopperTileRows = 64;  // tokens times ranks
+constexpr int kTorchChunkSize = 64;
+
+[[noreturn]] void refuse(const char* name, const std::string& expected, int64_t got) {
+  throw std::invalid_argument(std::string(name) + " must be " + expected + ", got " + to_string(got));
+}
+
+void check_limits(const Shape& s) {
+  if (s.batch < 0) refuse("batch", "at least 0", s.batch);
+  if (s.seqlen < 0) refuse("seqlen", "at least 0", s.seqlen);
+  if (s.sequences < 0) refuse("sequences", "at least 0", s.sequences);
+  if (s.packed && s.batch != 1) refuse("batch", "1 for packed sequences", s.batch);
+  if (s.groups < 1) refuse("ngroups", "at least 1", s.groups);
+  if (s.heads < 1 || s.heads % s.groups != 0) {
+    refuse("nheads", "a positive multiple of ngroups = " + to_string(s.groups), s.heads);
+  }
+  if (s.headdim < 1 || s.headdim > kMaxHeaddim) refuse("headdim", "from 1 to " + to_string(kMaxHeaddim), s.headdim);
+  if (s.d_state < 2 || s.d_state > kMaxDState || s.d_state % 2 != 0) {
+    refuse("d_state", "even and from 2 to " + to_string(kMaxDState), s.d_state);
+  }
+  if (s.angles < 0 || s.angles > s.d_state / 2) {
+    refuse("num_angles", "from 0 to d_state / 2 = " + to_string(s.d_state / 2), s.angles);
+  }
+  if (s.rank < 1 || s.rank > kMaxRank) refuse("mimo_rank", "from 1 to " + to_string(kMaxRank), s.rank);
+}
+
+// Why the hopper path cannot serve this call, if it cannot.
+std::optional<std::string> hopper_obstacle(Op op, const Shape& s, const Device& device) {
+  if (device.major == 0) return "needs a CUDA device and a build with CUDA kernels";
+  if (device.major != 9 || device.minor != 0) {
+    return "needs compute capability 9.0, not " + to_string(device.major) + "." + to_string(device.minor);
+  }
+  if (op != Op::kForward) return op == Op::kBackward ? "has no backward kernel" : "has no step kernel";
+  if (s.dtype != DType::kBFloat16 && s.dtype != DType::kFloat16) return "needs bfloat16 or float16 inputs";
+  if (s.d_state != 64 && s.d_state != 128) return "needs d_state 64 or 128, not " + to_string(s.d_state);
+  if (s.headdim != 64 && s.headdim != 128) return "needs headdim 64 or 128, not " + to_string(s.headdim);
+  if (kHopperTileRows % s.rank != 0) return "needs mimo_rank 1, 2, 4 or 8, not " + to_string(s.rank);
+  return std::nullopt;
+}
+
+Plan hopper_plan(const Shape& s) {
+  return {Path::kHopper, kHopperTileRows / s.rank, 1, 0, 0, "the hopper kernel covers this card, dtype and shape"};
+}
+
+Plan torch_plan(Op op, std::string reason) {
+  return {Path::kTorch, op == Op::kStep ? 1 : kTorchChunkSize, 1, 0, 0, std::move(reason)};
+}
+
+}  // namespace
+
+Plan plan(Op op, const Shape& shape, const Device& device, std::optional<Path> forced) {
+  check_limits(shape);
+  if (forced == Path::kTorch) return torch_plan(op, "the torch path was asked for");
+  if (forced == Path::kPortable) {
+    throw std::invalid_argument("path='portable' cannot serve this call: this version has no portable kernels");
+  }
+  const auto obstacle = hopper_obstacle(op, shape, device);
+  if (!obstacle) return hopper_plan(shape);
+  if (forced) throw std::invalid_argument("path='hopper' cannot serve this call: it " + *obstacle);
+  return torch_plan(op, "the hopper path " + *obstacle);
+}
+
+}  // namespace mamba3

@@ -1,0 +1,36 @@
+// The choice of path for a call. Plain C++ without CUDA or torch, so every build has it and it needs no GPU to test.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+namespace mamba3 {
+
+enum class Op { kForward, kBackward, kStep };
+enum class Path { kTorch, kPortable, kHopper };
+enum class DType { kBFloat16, kFloat16, kFloat32, kFloat64 };
+
+struct Shape {
+  int64_t batch, seqlen;
+  int64_t sequences;  // equals batch unless packed
+  bool packed;        // the sequences lie end to end along seqlen, and batch is 1
+  int heads, groups, headdim, d_state, angles, rank;
+  DType dtype;
+};
+
+struct Device {
+  int major, minor, sm_count;  // major 0: the CPU, or a build without CUDA kernels
+};
+
+struct Plan {
+  Path path;
+  int chunk_size;  // tokens per tile
+  int64_t segments, shared_bytes, workspace_bytes;
+  std::string reason;
+};
+
+// Throws std::invalid_argument, saying why, if the shape is illegal or the forced path cannot serve it.
+Plan plan(Op op, const Shape& shape, const Device& device, std::optional<Path> forced);
+
+}  // namespace mamba3

@@ -1,0 +1,22 @@
+// Schemas and registration. Only this file uses the build's name, so a new name recompiles nothing else.
+#include "torch_binding.h"
+
+#include <torch/csrc/stable/library.h>
+
+#include "registration.h"
+
+STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, m) {
+  m.def(
+      "plan(str op, int batch, int seqlen, int? sequences, int nheads, int ngroups, int headdim, int d_state, "
+      "int num_angles, int mimo_rank, str dtype, int major, int minor, int sm_count, str? path) "
+      "-> (str, int, int, int, int, str)");
+  m.def("has_cuda_kernels() -> bool");
+}
+
+// These take no tensors, so no backend's key would be chosen.
+STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CompositeExplicitAutograd, m) {
+  m.impl("plan", TORCH_BOX(&mamba3::bindings::plan));
+  m.impl("has_cuda_kernels", TORCH_BOX(&mamba3::bindings::has_cuda_kernels));
+}
+
+REGISTER_EXTENSION(TORCH_EXTENSION_NAME)

@@ -1,0 +1,21 @@
+// The functions behind the ops. Each is defined in bindings/ and registered in torch_binding.cpp.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <tuple>
+
+namespace mamba3::bindings {
+
+// path, chunk_size, segments, shared_bytes, workspace_bytes, reason
+using PlanFields = std::tuple<std::string, int64_t, int64_t, int64_t, int64_t, std::string>;
+
+// `sequences` is given for packed input only. `path` forces a path.
+PlanFields plan(std::string op, int64_t batch, int64_t seqlen, std::optional<int64_t> sequences, int64_t nheads,
+                int64_t ngroups, int64_t headdim, int64_t d_state, int64_t num_angles, int64_t mimo_rank,
+                std::string dtype, int64_t major, int64_t minor, int64_t sm_count, std::optional<std::string> path);
+
+bool has_cuda_kernels();
+
+}  // namespace mamba3::bindings
