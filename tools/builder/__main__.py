@@ -1,0 +1,81 @@
+"""Build the kernel variants that build.toml describes."""
+
+from __future__ import annotations
+
+import argparse
+import fcntl
+import os
+import shlex
+import sys
+from pathlib import Path
+
+from .extension import build_extension, nvcc_logs
+from .layout import write_variant
+from .project import BuildError, Project
+from .resources import summarise
+from .toolchain import CudaToolkit
+from .variant import Variant
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m tools.builder", description=__doc__)
+    option = parser.add_argument
+    option("--backend", action="append", choices=["cpu", "cuda"], help="repeatable; default: all that can be built")
+    option("--project", type=Path, default=Path(__file__).parents[2], help="the folder that holds build.toml")
+    option("--output", type=Path, help="where the variants go; default: build/ in the project")
+    option("-D", "--define", action="append", default=[], metavar="NAME[=VALUE]", help="a macro for every source")
+    option("--nvcc-flags", type=shlex.split, default=[], help="extra flags, as in --nvcc-flags='-lineinfo -G'")
+    option("-j", "--jobs", type=int, default=len(os.sched_getaffinity(0)), help="default: one per core")
+    option("--resources", action="store_true", help="print registers and spills of all kernels, not only new ones")
+    option("-v", "--verbose", action="store_true", help="print the compilers' command lines")
+    return parser.parse_args()
+
+
+def choose_variants(project: Project, arguments: argparse.Namespace) -> list[Variant]:
+    variants = []
+    for backend in arguments.backend or project.backends:
+        if backend not in project.backends:
+            raise BuildError(f"build.toml has no {backend} backend")
+        if backend == "cpu":
+            variants.append(Variant(project, defines=arguments.define))
+        elif cuda := CudaToolkit.find():
+            variants.append(Variant(project, cuda, arguments.define, arguments.nvcc_flags))
+        elif arguments.backend:
+            raise BuildError("the CUDA variant needs nvcc, in CUDA_HOME/bin if that is set or else on PATH")
+        else:
+            print("No nvcc was found, so only the CPU variant is built. Set CUDA_HOME to build the CUDA kernels.")
+    return variants
+
+
+def build(variant: Variant, arguments: argparse.Namespace) -> None:
+    root = variant.project.root
+    cache = root / ".cache" / "build" / variant.cache_name
+    cache.mkdir(parents=True, exist_ok=True)
+    with (cache / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # two ninjas in one folder would corrupt its log
+        logs = nvcc_logs(variant, cache)
+        written_before = {log: log.stat().st_mtime_ns for log in logs.values() if log.exists()}
+        extension = build_extension(variant, cache, arguments.jobs, arguments.verbose)
+        for source, log in logs.items():
+            if arguments.resources or log.stat().st_mtime_ns != written_before.get(log):
+                print(source, *summarise(log.read_text()), sep="\n  ")
+        folder = write_variant(variant, extension, arguments.output or root / "build")
+    print(f"Built {os.path.relpath(folder)} ({variant.id})", flush=True)
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    try:
+        project = Project.open(arguments.project)
+        if missing := project.missing_sources():
+            raise BuildError(f"build.toml lists files that do not exist: {', '.join(missing)}")
+        if unlisted := project.unlisted_sources():
+            print(f"warning: not listed in build.toml: {', '.join(unlisted)}", file=sys.stderr)
+        for variant in choose_variants(project, arguments):
+            build(variant, arguments)
+    except BuildError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,96 @@
+"""Finds what a build needs on this machine: torch's headers, ninja and the CUDA toolkit."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+
+from .project import BuildError, parse_version
+
+
+def output_of(*command: str | Path) -> str:
+    try:
+        result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
+    except OSError as error:
+        raise BuildError(f"cannot run {command[0]}: {error.strerror}") from None
+    if result.returncode:
+        raise BuildError(f"{shlex.join(map(str, command))} failed:\n{result.stdout}")
+    return result.stdout
+
+
+def torch_folder() -> Path:
+    # Importing torch would take longer than a build with nothing to do.
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        raise BuildError("this Python has no torch; the CPU build of torch is enough for every variant")
+    return Path(spec.origin).parent
+
+
+def ninja_program() -> str:
+    program = shutil.which("ninja", path=sysconfig.get_path("scripts")) or shutil.which("ninja")
+    if program is None:
+        raise BuildError("ninja was not found; `pip install ninja` provides it")
+    return program
+
+
+def cxx_command() -> list[str]:
+    return shlex.split(os.environ.get("CXX", "g++"))
+
+
+@dataclass(frozen=True)
+class CudaToolkit:
+    nvcc: str
+    version: tuple[int, ...]  # major, minor
+    known_architectures: frozenset[str]  # such as "90"
+    include_flags: list[str]
+    library_flags: list[str]
+
+    @staticmethod
+    def find() -> CudaToolkit | None:
+        """The toolkit under CUDA_HOME if that is set, else the one whose nvcc is on PATH."""
+        home = os.environ.get("CUDA_HOME")
+        nvcc = shutil.which("nvcc", path=os.path.join(home, "bin") if home else None)
+        if nvcc is None:
+            return None
+        # A dry run prints nvcc's own search paths, which differ between NVIDIA's, conda's and pip's layouts.
+        settings = output_of(nvcc, "--dryrun", "-E", "-x", "cu", os.devnull)
+        return CudaToolkit(
+            nvcc=nvcc,
+            version=parse_version(re.findall(r"release (\d+\.\d+)", output_of(nvcc, "--version"))[0]),
+            known_architectures=frozenset(re.findall(r"sm_(\d+)", output_of(nvcc, "--list-gpu-code"))),
+            include_flags=shlex.split(" ".join(re.findall(r"^#\$ (?:SYSTEM_)?INCLUDES=(.*)", settings, re.M))),
+            library_flags=shlex.split(" ".join(re.findall(r"^#\$ LIBRARIES=(.*)", settings, re.M))),
+        )
+
+    def supported(self, capabilities: list[str]) -> list[str]:
+        """Those of `capabilities` that this toolkit knows. A dropped +PTX passes to the newest one left."""
+        kept = [name for name in capabilities if _architecture(name).rstrip("af") in self.known_architectures]
+        plain = [name for name in kept if name[-1].isdigit()]
+        if plain and any(name.endswith("+PTX") and name not in kept for name in capabilities):
+            newest = max(plain, key=parse_version)
+            kept[kept.index(newest)] += "+PTX"
+        return kept
+
+
+def gencode_flags(capabilities: list[str]) -> list[str]:
+    flags = []
+    for capability in capabilities:
+        architecture = _architecture(capability)
+        flags.append(f"-gencode=arch=compute_{architecture},code=sm_{architecture}")
+        if capability.endswith("+PTX"):
+            flags.append(f"-gencode=arch=compute_{architecture},code=compute_{architecture}")
+    return flags
+
+
+def _architecture(capability: str) -> str:
+    match = re.fullmatch(r"(\d+)\.(\d[af]?)(\+PTX)?", capability)
+    if match is None:
+        raise BuildError(f"{capability!r} is not a CUDA capability such as 8.0, 9.0a or 12.0+PTX")
+    return match[1] + match[2]

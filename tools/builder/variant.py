@@ -1,0 +1,71 @@
+"""One build variant: its name, its id, and the sections and capabilities that go into it."""
+
+from __future__ import annotations
+
+import hashlib
+import platform
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from .project import BuildError, Project, Section
+from .toolchain import CudaToolkit
+
+
+@dataclass(frozen=True)
+class Variant:
+    project: Project
+    cuda: CudaToolkit | None = None  # None for the CPU variant
+    defines: list[str] = field(default_factory=list)
+    nvcc_flags: list[str] = field(default_factory=list)
+
+    @property
+    def backend(self) -> str:
+        return "cuda" if self.cuda else "cpu"
+
+    @property
+    def stable_abi(self) -> tuple[int, ...]:
+        return self.project.stable_abi[self.backend]
+
+    @property
+    def name(self) -> str:
+        compute = "cu{}{}".format(*self.cuda.version) if self.cuda else "cpu"
+        return "torch-stable-abi{}{}-{}-{}-linux".format(*self.stable_abi, compute, platform.machine())
+
+    @property
+    def cache_name(self) -> str:
+        """Extra flags get their own objects, so that a debug build does not evict the plain one."""
+        extras = self.defines + self.nvcc_flags
+        return f"{self.name}-{_short_hash([flag.encode() for flag in extras])}" if extras else self.name
+
+    @cached_property
+    def sections(self) -> list[Section]:
+        return [
+            section
+            for section in self.project.sections
+            if section.backend in (None, self.backend) and (not self.cuda or section.cuda_minver <= self.cuda.version)
+        ]
+
+    @cached_property
+    def id(self) -> str:
+        """Names the extension and its op namespace. It follows the sources, so two builds can share a process."""
+        root = self.project.root
+        sources = sorted({root / source for section in self.sections for source in section.sources})
+        parts = [self.cache_name.encode()]
+        for file in [root / "build.toml", *sources, *self.project.python_files()]:
+            parts += [file.relative_to(root).as_posix().encode(), file.read_bytes()]
+        return f"_{self.project.name}_{self.backend}_{_short_hash(parts)}"
+
+    def capabilities(self, section: Section) -> list[str]:
+        if not (self.cuda and section.capabilities):
+            return []
+        supported = self.cuda.supported(section.capabilities)
+        if not supported:
+            raise BuildError(
+                f"{self.cuda.nvcc} knows none of the capabilities of [kernel.{section.name}], "
+                f"{', '.join(section.capabilities)}; use a newer toolkit or give the section a cuda-minver"
+            )
+        return supported
+
+
+def _short_hash(parts: list[bytes]) -> str:
+    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:10]
