@@ -1,0 +1,51 @@
+"""Argument checks. They read only shapes, dtypes and devices, so they never synchronise and dynamo can trace them."""
+
+from typing import Any, Sequence, Tuple
+
+import torch
+from torch import Tensor
+
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+INDEX_DTYPES = (torch.int32, torch.int64)
+MAX_D_STATE = 256
+MAX_HEADDIM = 256
+MAX_RANK = 8
+
+# The axes by name, such as "B, S, H, P", and their sizes.
+Layout = Tuple[str, Tuple[int, ...]]
+
+
+def check_is_tensor(name: str, value: Any) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name}: expected a tensor, got {type(value).__name__}")
+
+
+def check_dtype(name: str, dtype: torch.dtype, allowed: Sequence[torch.dtype]) -> None:
+    if dtype not in allowed:
+        expected = " or ".join(dict.fromkeys(str(choice) for choice in allowed))
+        raise TypeError(f"{name}: expected dtype {expected}, got {dtype}")
+
+
+def check_tensor(name: str, value: Any, dtypes: Sequence[torch.dtype], device: torch.device, *layouts: Layout) -> None:
+    """Raise unless `value` is a tensor on `device` with one of the dtypes and, if any are given, one of the layouts."""
+    check_is_tensor(name, value)
+    check_dtype(name, value.dtype, dtypes)
+    if value.device != device:
+        raise ValueError(f"{name}: expected device {device}, got {value.device}")
+    shape = value.shape
+    for _, sizes in layouts:
+        if len(shape) == len(sizes) and shape == sizes:
+            return
+    if layouts:
+        expected = " or ".join(f"({axes}) = {sizes}" for axes, sizes in layouts)
+        raise ValueError(f"{name}: expected shape {expected}, got {tuple(shape)}")
+
+
+def check_range(name: str, what: str, value: int, low: int, high: int) -> None:
+    if not low <= value <= high:
+        raise ValueError(f"{name}: expected {what} from {low} to {high}, got {value}")
+
+
+def check_d_state(name: str, d_state: int) -> None:
+    if d_state % 2 != 0 or not 2 <= d_state <= MAX_D_STATE:
+        raise ValueError(f"{name}: expected an even state size N from 2 to {MAX_D_STATE}, got {d_state}")
