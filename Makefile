@@ -5,8 +5,10 @@ PYTHON := .venv/bin/python
 ENVIRONMENT := .venv/installed
 endif
 
-# With a GPU, pip's newest torch brings CUDA along. Without one, any torch will do, so take the tested one.
-TORCH ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),torch>=2.10,torch==2.13.0)
+# On a GPU, torch must be built for the toolkit's major version, and 2.10 is PyPI's last release for CUDA 12.
+HAS_GPU = $(shell nvidia-smi -L 2>/dev/null | grep '^GPU')
+HAS_CUDA_12 = $(shell $(if $(CUDA_HOME),$(CUDA_HOME)/bin/)nvcc --version 2>/dev/null | grep 'release 12')
+TORCH ?= $(if $(HAS_GPU),$(if $(HAS_CUDA_12),torch==2.10.*,torch>=2.11),torch==2.13.0)
 
 export LOCAL_KERNELS := org/mamba3=$(CURDIR)
 
@@ -27,7 +29,8 @@ lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 	find mamba3_cuda torch-ext -regextype egrep -regex '.*\.(cpp|cu|cuh|h)' -print0 | \
-	  PATH="$(dir $(PYTHON)):$$PATH" xargs -0 clang-format --dry-run --Werror
+	  PATH="$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("scripts"))'):$$PATH" \
+	  xargs -0 clang-format --dry-run --Werror
 
 clean:
 	rm -rf build .cache/build

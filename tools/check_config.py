@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import sys
 from pathlib import Path
 
@@ -23,6 +24,8 @@ def problems(root: Path) -> list[str]:
 
 
 if __name__ == "__main__":
-    if found := problems(Path(__file__).parents[1]):
+    parser = argparse.ArgumentParser(prog="python -m tools.check_config", description=__doc__)
+    parser.add_argument("--project", type=Path, default=Path(__file__).parents[1], help="the folder of build.toml")
+    if found := problems(parser.parse_args().project):
         sys.exit("\n".join(f"build.toml: {problem}" for problem in found))
     print("build.toml is valid and lists every source and header.")

@@ -13,7 +13,7 @@ from .extension import build_extension, nvcc_logs
 from .layout import write_variant
 from .project import BuildError, Project
 from .resources import summarise
-from .toolchain import CudaToolkit
+from .toolchain import CudaToolkit, torch_cuda_version
 from .variant import Variant
 
 
@@ -31,6 +31,13 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def warn_if_torch_cannot_load(cuda: CudaToolkit) -> None:
+    torch_cuda = torch_cuda_version()
+    if torch_cuda and (torch_cuda[0] != cuda.version[0] or torch_cuda < cuda.version):
+        message = "warning: torch here is built for CUDA {}.{} and will not load a variant built with CUDA {}.{}"
+        print(message.format(*torch_cuda[:2], *cuda.version), file=sys.stderr)
+
+
 def choose_variants(project: Project, arguments: argparse.Namespace) -> list[Variant]:
     variants = []
     for backend in arguments.backend or project.backends:
@@ -39,11 +46,12 @@ def choose_variants(project: Project, arguments: argparse.Namespace) -> list[Var
         if backend == "cpu":
             variants.append(Variant(project, defines=arguments.define))
         elif cuda := CudaToolkit.find():
+            warn_if_torch_cannot_load(cuda)
             variants.append(Variant(project, cuda, arguments.define, arguments.nvcc_flags))
         elif arguments.backend:
             raise BuildError("the CUDA variant needs nvcc, in CUDA_HOME/bin if that is set or else on PATH")
         else:
-            print("No nvcc was found, so only the CPU variant is built. Set CUDA_HOME to build the CUDA kernels.")
+            print("No nvcc was found (in CUDA_HOME or on PATH), so only the CPU variant is built.", flush=True)
     return variants
 
 
@@ -58,9 +66,9 @@ def build(variant: Variant, arguments: argparse.Namespace) -> None:
         extension = build_extension(variant, cache, arguments.jobs, arguments.verbose)
         for source, log in logs.items():
             if arguments.resources or log.stat().st_mtime_ns != written_before.get(log):
-                print(source, *summarise(log.read_text()), sep="\n  ")
+                print(source, *summarise(log.read_text()), sep="\n  ", flush=True)
         folder = write_variant(variant, extension, arguments.output or root / "build")
-    print(f"Built {os.path.relpath(folder)} ({variant.id})", flush=True)
+    print(f"Built {folder} ({variant.id})", flush=True)
 
 
 def main() -> None:

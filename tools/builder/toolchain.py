@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -31,6 +32,11 @@ def torch_folder() -> Path:
     if spec is None or spec.origin is None:
         raise BuildError("this Python has no torch; the CPU build of torch is enough for every variant")
     return Path(spec.origin).parent
+
+
+def torch_cuda_version() -> tuple[int, ...] | None:
+    version = runpy.run_path(str(torch_folder() / "version.py"))["cuda"]
+    return parse_version(version) if version else None
 
 
 def ninja_program() -> str:
