@@ -1,6 +1,7 @@
 """Argument checks. They read only shapes, dtypes and devices, so they never synchronise and dynamo can trace them."""
 
-from typing import Any, Sequence, Tuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ MAX_HEADDIM = 256
 MAX_RANK = 8
 
 # The axes by name, such as "B, S, H, P", and their sizes.
-Layout = Tuple[str, Tuple[int, ...]]
+Layout = tuple[str, tuple[int, ...]]
 
 
 def check_is_tensor(name: str, value: Any) -> None:

@@ -7,7 +7,7 @@ now_s + late_(s+1) times the decay between them. Inside a chunk that is masked a
 Axes: c chunk, h head, t and s tokens of a chunk, r and u ranks, p channel of the head, n channel of the state.
 """
 
-from typing import Optional, Tuple
+from typing import Optional
 
 import torch
 import torch.nn.functional as F
@@ -18,8 +18,7 @@ from ._inputs import Inputs, Options, count_angles, output_layout
 from ._phase import phase_advance, wrap_phase
 from ._state import State, allocate_state, arithmetic_dtype
 
-DEFAULT_CHUNK_ROWS = 64
-MIN_DEFAULT_CHUNK = 16
+DEFAULT_CHUNK = 64
 # Memory per token grows with the chunk, so a larger hint is not followed.
 MAX_CHUNK = 256
 
@@ -43,8 +42,8 @@ def chunked_scan(
     initial_state: Optional[State],
     cu_seqlens: Optional[Tensor],
     chunk_size: Optional[int],
-) -> Tuple[Tensor, State]:
-    batch, seqlen, rank = inputs.q.shape[:3]
+) -> tuple[Tensor, State]:
+    batch, seqlen = inputs.v.shape[:2]
     sequences = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
     dtype, device = inputs.v.dtype, inputs.v.device
     real = arithmetic_dtype(dtype)
@@ -56,7 +55,7 @@ def chunked_scan(
         kept = (part.to(part_dtype, copy=True) for part, part_dtype in zip(initial_state, state_dtypes))
         return inputs.v.new_zeros(y_shape), State(*kept)
 
-    length = max(DEFAULT_CHUNK_ROWS // rank, MIN_DEFAULT_CHUNK) if chunk_size is None else min(chunk_size, MAX_CHUNK)
+    length = DEFAULT_CHUNK if chunk_size is None else min(chunk_size, MAX_CHUNK)
     # Every sequence is padded to whole chunks. Chunks no longer than the mean sequence keep that within twice S.
     length = min(length, -(-batch * seqlen // sequences))
     chunks = cut_into_chunks(batch, seqlen, cu_seqlens, length, device)
@@ -71,7 +70,7 @@ def chunked_scan(
     return y, State(*parts)
 
 
-def _scan(inputs: Inputs, options: Options, initial: State, chunks: Chunks, real: torch.dtype) -> Tuple[Tensor, State]:
+def _scan(inputs: Inputs, options: Options, initial: State, chunks: Chunks, real: torch.dtype) -> tuple[Tensor, State]:
     """Return y as (c, h, t, r, p), and the final state of every sequence that is not empty."""
     nheads, length = inputs.v.shape[2], chunks.token.shape[1]
 

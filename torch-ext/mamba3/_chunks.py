@@ -3,7 +3,7 @@
 Whatever crosses a boundary is dropped with `where`, never multiplied by zero: NaN times zero is NaN.
 """
 
-from typing import NamedTuple, Optional, Tuple
+from typing import NamedTuple, Optional
 
 import torch
 from torch import Tensor
@@ -29,7 +29,7 @@ def sequence_bounds(batch: int, seqlen: int, cu_seqlens: Optional[Tensor], devic
     return cu_seqlens.long().clamp(0, seqlen).contiguous()
 
 
-def sequence_of(positions: Tensor, bounds: Tensor) -> Tuple[Tensor, Tensor]:
+def sequence_of(positions: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor]:
     """The sequence that holds each position, and whether there is one."""
     sequence = torch.searchsorted(bounds, positions, right=True) - 1
     count = bounds.shape[0] - 1

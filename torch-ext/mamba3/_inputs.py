@@ -1,6 +1,6 @@
 """From the arguments as users give them to the one checked form that every path takes."""
 
-from typing import Any, NamedTuple, Optional, Tuple
+from typing import Any, NamedTuple, Optional
 
 import torch
 from torch import Tensor
@@ -80,7 +80,7 @@ def prepare_inputs(
     norm_eps: float = 1e-5,
     rotary: Optional[str] = None,
     squash_angles: bool = True,
-) -> Tuple[Inputs, Options]:
+) -> tuple[Inputs, Options]:
     """Check the arguments and view them as `Inputs`. Without a token axis, they gain one of length 1."""
     check_is_tensor("q", q)
     check_dtype("q", q.dtype, FLOAT_DTYPES)
@@ -183,7 +183,7 @@ def count_sequences(inputs: Inputs, cu_seqlens: Optional[Tensor]) -> int:
 
 def prepare_state_parts(
     name: str, state: Any, inputs: Inputs, rows: Optional[int], allow_absent: bool
-) -> Tuple[Any, ...]:
+) -> tuple[Any, ...]:
     """Check the four parts of a state or of its gradient. With `rows` None, they only have to agree on a number."""
     if not isinstance(state, (tuple, list)) or len(state) != 4:
         came = f"{len(state)} items" if isinstance(state, (tuple, list)) else type(state).__name__

@@ -1,6 +1,7 @@
 """`prefill`: run whole prompts against a pool of states."""
 
-from typing import Any, Optional, Sequence
+from collections.abc import Sequence
+from typing import Any, Optional
 
 import torch
 from torch import Tensor

@@ -1,7 +1,8 @@
 """Mamba-3 one token at a time in float64. It shares no arithmetic with the paths, which are all tested against it."""
 
 import math
-from typing import Any, List, Optional, Sequence, Tuple, Union
+from collections.abc import Sequence
+from typing import Any, Optional, Union
 
 import torch
 from torch import Tensor
@@ -22,7 +23,7 @@ def reference(
     return_state: bool = False,
     cu_seqlens: Optional[Tensor] = None,
     **options: Any,
-) -> Union[Tensor, Tuple[Tensor, State]]:
+) -> Union[Tensor, tuple[Tensor, State]]:
     """Compute what `forward` computes by the plain recurrence, and return it in float64.
 
     Slow, and differentiable by autograd. It takes the arguments of `forward` but for `chunk_size` and `path`, and
@@ -82,7 +83,7 @@ def _run(x: Inputs, options: Options, state: State, start: int, end: int, y: Ten
     factors = (torch.exp(adt), torch.sigmoid(-trap) * dt, torch.sigmoid(trap) * dt)
 
     ssm, old_memory = state.ssm, memory(state.k, state.v[:, None] * by_rank(x.mimo_v))
-    readouts: List[Tensor] = []
+    readouts: list[Tensor] = []
     for query, key, value, decay, old_weight, new_weight in zip(
         queries.unbind(1), keys.unbind(1), values.unbind(1), *[f[..., None, None].unbind(1) for f in factors]
     ):

@@ -1,6 +1,7 @@
 """`forward` and `backward` over whole sequences."""
 
-from typing import Any, NamedTuple, Optional, Sequence, Tuple, Union
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Optional, Union
 
 from torch import Tensor
 
@@ -63,7 +64,7 @@ def run_forward(
     cu_seqlens: Optional[Tensor],
     return_state: bool,
     chunk_size: Optional[int],
-) -> Tuple[Tensor, Optional[State]]:
+) -> tuple[Tensor, Optional[State]]:
     if path == "hopper":
         return _hopper.forward(inputs, options, initial_state, cu_seqlens, return_state)
     return _torch_path.forward(inputs, options, initial_state, cu_seqlens, return_state, chunk_size=chunk_size)
@@ -94,7 +95,7 @@ def forward(
     cu_seqlens: Optional[Tensor] = None,
     chunk_size: Optional[int] = None,
     path: Optional[str] = None,
-) -> Union[Tensor, Tuple[Tensor, State]]:
+) -> Union[Tensor, tuple[Tensor, State]]:
     """Run Mamba-3 over whole sequences. Differentiable in every floating-point tensor, the states included.
 
     Args:

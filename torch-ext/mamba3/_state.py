@@ -1,6 +1,6 @@
 """The recurrent state: its layout, its dtypes and its allocation."""
 
-from typing import NamedTuple, Optional, Tuple, Union
+from typing import NamedTuple, Optional, Union
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def ssm_dtypes(dtype: torch.dtype) -> Tuple[torch.dtype, ...]:
+def ssm_dtypes(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
     """The dtypes in which `State.ssm` may be stored beside inputs of `dtype`."""
     return (arithmetic_dtype(dtype), torch.float32, torch.bfloat16, torch.float16)
 

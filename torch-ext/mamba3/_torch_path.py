@@ -4,8 +4,9 @@ As operators, they are opaque to torch.compile, so one graph serves every length
 backward, which runs the scan again under autograd.
 """
 
+from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any, List, Optional, Sequence, Tuple
+from typing import Any, Optional
 
 import torch
 from torch import Tensor
@@ -37,7 +38,7 @@ def forward(
     return_state: bool,
     *,
     chunk_size: Optional[int] = None,
-) -> Tuple[Tensor, Optional[State]]:
+) -> tuple[Tensor, Optional[State]]:
     tensors, present = _pack(inputs, initial_state)
     y, *state = ops.torch_forward(tensors, present, cu_seqlens, chunk_size, *options)
     return y, State(*state) if return_state else None
@@ -50,7 +51,7 @@ def backward(
     options: Options,
     initial_state: Optional[State],
     cu_seqlens: Optional[Tensor],
-) -> Tuple[Inputs, Optional[State]]:
+) -> tuple[Inputs, Optional[State]]:
     tensors, present = _pack(inputs, initial_state)
     doutputs = [dy, *([None] * STATE_COUNT if dstate is None else dstate)]
     with torch.no_grad():
@@ -58,17 +59,17 @@ def backward(
     return _unpack(gradients, present)
 
 
-def _pack(inputs: Inputs, state: Optional[State]) -> Tuple[List[Tensor], List[bool]]:
+def _pack(inputs: Inputs, state: Optional[State]) -> tuple[list[Tensor], list[bool]]:
     fields = [*inputs, *([None] * STATE_COUNT if state is None else state)]
     return [field for field in fields if field is not None], [field is not None for field in fields]
 
 
-def _spread(tensors: Sequence[Tensor], present: Sequence[bool]) -> List[Any]:
+def _spread(tensors: Sequence[Tensor], present: Sequence[bool]) -> list[Any]:
     remaining = iter(tensors)
     return [next(remaining) if is_present else None for is_present in present]
 
 
-def _unpack(tensors: Sequence[Tensor], present: Sequence[bool]) -> Tuple[Inputs, Optional[State]]:
+def _unpack(tensors: Sequence[Tensor], present: Sequence[bool]) -> tuple[Inputs, Optional[State]]:
     fields = _spread(tensors, present)
     return Inputs(*fields[:INPUT_COUNT]), State(*fields[INPUT_COUNT:]) if present[INPUT_COUNT] else None
 
@@ -83,8 +84,8 @@ def _compact(x: Tensor) -> Tensor:
 
 
 def _outputs(
-    tensors: List[Tensor], present: List[bool], cu_seqlens: Optional[Tensor], chunk_size: Optional[int], *options: Any
-) -> List[Tensor]:
+    tensors: list[Tensor], present: list[bool], cu_seqlens: Optional[Tensor], chunk_size: Optional[int], *options: Any
+) -> list[Tensor]:
     inputs, initial_state = _unpack(tensors, present)
     with _without_autocast(inputs.v.device):
         y, state = chunked_scan(inputs, Options(*options), initial_state, cu_seqlens, chunk_size)
@@ -92,8 +93,8 @@ def _outputs(
 
 
 def _gradients(
-    doutputs: Sequence[Optional[Tensor]], wanted: List[bool], leaves: List[Tensor], *call: Any, create_graph: bool
-) -> List[Tensor]:
+    doutputs: Sequence[Optional[Tensor]], wanted: list[bool], leaves: list[Tensor], *call: Any, create_graph: bool
+) -> list[Tensor]:
     pairs = [(out, dout) for out, dout in zip(_outputs(leaves, *call), doutputs) if out.requires_grad]
     outputs = [out for out, dout in pairs if dout is not None]
     seeds = [dout for _, dout in pairs if dout is not None]
@@ -105,19 +106,19 @@ def _gradients(
 
 
 @torch.library.impl(add_op_namespace_prefix("torch_forward"), "default")
-def _forward_op(*call: Any) -> List[Tensor]:
+def _forward_op(*call: Any) -> list[Tensor]:
     return [_compact(output) for output in _outputs(*call)]
 
 
 @torch.library.impl(add_op_namespace_prefix("torch_backward"), "default")
 def _backward_op(
-    doutputs: List[Optional[Tensor]],
-    wanted: List[bool],
-    tensors: List[Tensor],
-    present: List[bool],
+    doutputs: list[Optional[Tensor]],
+    wanted: list[bool],
+    tensors: list[Tensor],
+    present: list[bool],
     cu_seqlens: Optional[Tensor],
     *settings: Any,
-) -> List[Tensor]:
+) -> list[Tensor]:
     # Inside an operator autograd is switched off in the dispatcher. Leaving inference mode switches it back on.
     with torch.inference_mode(False), torch.enable_grad():
         leaves = [
@@ -130,26 +131,26 @@ def _backward_op(
 
 @torch.library.register_fake(add_op_namespace_prefix("torch_forward"))
 def _forward_fake(
-    tensors: List[Tensor], present: List[bool], cu_seqlens: Optional[Tensor], chunk_size: Optional[int], *options: Any
-) -> List[Tensor]:
+    tensors: list[Tensor], present: list[bool], cu_seqlens: Optional[Tensor], chunk_size: Optional[int], *options: Any
+) -> list[Tensor]:
     inputs, _ = _unpack(tensors, present)
     sequences = inputs.v.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
     return [inputs.v.new_empty(output_layout(inputs, Options(*options))[1]), *zero_state(inputs, sequences)]
 
 
 @torch.library.register_fake(add_op_namespace_prefix("torch_backward"))
-def _backward_fake(doutputs: Any, wanted: List[bool], tensors: List[Tensor], *call: Any) -> List[Tensor]:
+def _backward_fake(doutputs: Any, wanted: list[bool], tensors: list[Tensor], *call: Any) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor, is_wanted in zip(tensors, wanted) if is_wanted]
 
 
-def _save_inputs(ctx: Any, inputs: Tuple[Any, ...], output: Any) -> None:
+def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     tensors, ctx.present, cu_seqlens, *ctx.settings = inputs
     ctx.save_for_backward(cu_seqlens, *tensors)
     # Zeros in place of an unused output's gradient would spread that output's NaNs.
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, doutputs: List[Optional[Tensor]]) -> Tuple[Any, ...]:
+def _differentiate(ctx: Any, doutputs: list[Optional[Tensor]]) -> tuple[Any, ...]:
     cu_seqlens, *tensors = ctx.saved_tensors
     wanted = list(ctx.needs_input_grad[0])
     call = (ctx.present, cu_seqlens, *ctx.settings)
