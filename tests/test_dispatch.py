@@ -1,0 +1,105 @@
+import pytest
+import torch
+from support import CPU, CUDA_TORCH, HOPPER, assert_equal, m3, make_call, on, outputs, peak_bytes, plan_for
+
+RELEASED = {
+    "batch": 4,
+    "seqlen": 4096,
+    "nheads": 64,
+    "headdim": 64,
+    "d_state": 128,
+    "num_angles": 32,
+    "dtype": torch.bfloat16,
+}
+H100_SHARED_BYTES = 227 * 1024
+
+
+def plan(op="forward", capability=(9, 0), **changes):
+    return m3.dispatch(op, **{**RELEASED, **changes}, capability=capability)
+
+
+def test_the_public_names():
+    functions = {"forward", "backward", "step", "prefill", "allocate_state", "dispatch", "cumulative_angles"}
+    assert functions | {"reference", "State", "Gradients", "Plan"} <= set(m3.__all__)
+    assert all(hasattr(m3, name) for name in m3.__all__)
+
+
+@pytest.mark.parametrize("op", ["forward", "backward"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("mimo_rank", [1, 2, 4, 8])
+def test_hopper_serves_its_shapes(op, dtype, mimo_rank):
+    for d_state, headdim in [(64, 64), (64, 128), (128, 64), (128, 128)]:
+        found = plan(op, dtype=dtype, mimo_rank=mimo_rank, d_state=d_state, headdim=headdim)
+        assert (found.path, found.chunk_size) == ("hopper", 64 // mimo_rank)
+        assert 0 < found.shared_bytes <= H100_SHARED_BYTES
+
+
+@pytest.mark.parametrize(
+    ("change", "word"),
+    [
+        ({"dtype": torch.float32}, "bfloat16"),
+        ({"dtype": torch.float64}, "bfloat16"),
+        ({"headdim": 96}, "96"),
+        ({"d_state": 256}, "256"),
+        ({"mimo_rank": 3}, "3"),
+        ({"capability": (8, 9)}, "8.9"),
+    ],
+    ids=str,
+)
+def test_why_hopper_cannot_serve(change, word):
+    assert plan(**change).path != "hopper"
+    assert word in plan(**change).reason
+    with pytest.raises(ValueError, match=word):
+        plan(**change, path="hopper")
+
+
+@pytest.mark.parametrize("op", ["forward", "backward", "step"])
+def test_every_shape_has_a_plan_on_a_card_with_99_kb(op):
+    for headdim, d_state, rank in [(1, 2, 1), (64, 128, 4), (96, 18, 3), (256, 256, 8)]:
+        for dtype in (torch.bfloat16, torch.float32):
+            found = plan(
+                op, (8, 9), seqlen=1, headdim=headdim, d_state=d_state, num_angles=1, mimo_rank=rank, dtype=dtype
+            )
+            assert found.shared_bytes <= 99 * 1024
+
+
+@pytest.mark.parametrize("op", ["forward", "backward", "step"])
+def test_the_cpu_takes_the_torch_path(op):
+    assert m3.dispatch(op, **{**RELEASED, "seqlen": 1}, device="cpu").path == "torch"
+
+
+def test_sequences_are_split_only_to_fill_the_card():
+    assert plan().segments == 1
+    assert plan(batch=1, seqlen=32_768, nheads=32).segments > 1
+    assert plan(batch=1, seqlen=16_384, nheads=32, sequences=10).segments > 1
+
+
+@pytest.mark.parametrize("op", ["forward", "backward"])
+def test_workspace_grows_no_faster_than_the_length(op):
+    short, long = (plan(op, batch=1, seqlen=seqlen, nheads=32).workspace_bytes for seqlen in (32_768, 327_680))
+    assert long <= 10 * short
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("op", "decode"), ("headdim", 257), ("d_state", 127), ("mimo_rank", 9), ("num_angles", 65), ("path", "fast")],
+)
+def test_mistakes(name, value):
+    with pytest.raises(ValueError, match=f"{name}.*{value}"):
+        plan(**{name: value})
+
+
+@on(CPU, CUDA_TORCH, HOPPER)
+def test_a_call_takes_the_path_that_dispatch_names(target):
+    call = make_call(target)
+    named = plan_for("forward", target._replace(path=None), call).path
+    assert named == target.path
+    assert_equal(outputs(m3.forward, call), outputs(m3.forward, {**call, "path": named}))
+
+
+@on(HOPPER)
+def test_the_planned_workspace_is_what_a_call_allocates(target):
+    call = make_call(target, batch=1, seqlen=16_384, nheads=8)
+    measured = peak_bytes(lambda: target.forward(**call)) - call["v"].nbytes
+    # The allocator rounds each of the two blocks up by as much as a mebibyte.
+    assert measured == pytest.approx(plan_for("forward", target, call).workspace_bytes, abs=2**21)
