@@ -27,6 +27,7 @@ from support import (
     without,
 )
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 
 @on(CPU, HOPPER)
@@ -54,6 +55,24 @@ def test_explicit_backward_compiles(target):
     call = make_call(target, state=True)
     cotangents = random_cotangents(target, call)
     assert_equal(explicit_gradients(compiled, call, cotangents), explicit_gradients(target.backward, call, cotangents))
+
+
+@on(CPU, HOPPER, CUDA_TORCH)
+def test_under_a_dispatch_mode(target):
+    call = make_call(target, seqlen=200, rank=2, state=True, norm=True)
+    cotangents = random_cotangents(target, call)
+    with FlopCounterMode(display=False):
+        got = gradients(target.forward, call, cotangents)
+    assert_equal(got, gradients(target.forward, call, cotangents))
+
+
+@on(CPU, CUDA_TORCH)
+def test_opcheck_of_the_torch_path(target):
+    call = map_tensors(torch.Tensor.requires_grad_, make_call(target, lengths=(70, 0, 3), rank=2, state=True))
+    required = [call.pop(name) for name in ("q", "k", "v", "adt", "dt", "trap")]
+    inputs, options = m3._inputs.prepare_inputs(*required, **without(call, "initial_state", "cu_seqlens"))
+    arguments = (*m3._torch_path._pack(inputs, call["initial_state"]), call["cu_seqlens"], None, *options)
+    assert set(torch.library.opcheck(m3._ops.ops.torch_forward, arguments).values()) == {"SUCCESS"}
 
 
 @on(CPU, HOPPER)

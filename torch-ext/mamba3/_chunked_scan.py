@@ -4,6 +4,9 @@ Token s enters the state with weight now_s = sigmoid(trap_s) dt_s, and again one
 late_(s+1) = (1 - sigmoid(trap_(s+1))) dt_(s+1). So it is seen by itself with now_s, and by every later token with
 now_s + late_(s+1) times the decay between them. Inside a chunk that is masked attention; across chunks, a scan.
 
+Nothing here may write in place. The backward operator differentiates this code, and under a dispatch mode, such as
+the one around a compiled graph's first run, autograd does not see a write through a view.
+
 Axes: c chunk, h head, t and s tokens of a chunk, r and u ranks, p channel of the head, n channel of the state.
 """
 

@@ -101,11 +101,9 @@ def scan_chunks(value: Tensor, log_decay: Optional[Tensor], continues: Tensor) -
     left, right, later_left = slice(0, count - 1, 2), slice(1, count, 2), slice(2, count, 2)
     pair_decay = None if log_decay is None else log_decay[right] + keep_where(continues[right], log_decay[left])
     at_right = scan_chunks(advance(value[left], right), pair_decay, continues[left] & continues[right])
-    out = torch.empty_like(value)
-    out[:1] = value[:1]
-    out[right] = at_right
-    out[later_left] = advance(at_right[: (count - 1) // 2], later_left)
-    return out
+    at_left = torch.cat([value[:1], advance(at_right[: (count - 1) // 2], later_left)])
+    pairs = torch.stack([at_left[: count // 2], at_right], 1).flatten(0, 1)
+    return pairs if count % 2 == 0 else torch.cat([pairs, at_left[-1:]])
 
 
 def entering_chunks(leaving: Tensor, initial: Tensor, continues: Tensor) -> Tensor:

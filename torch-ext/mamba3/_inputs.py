@@ -190,8 +190,8 @@ def prepare_state_parts(
         raise TypeError(f"{name}: expected a State or a tuple (angle, ssm, k, v), got {came}")
     angle, ssm, k, v = state
     if rows is None:
-        check_is_tensor(name + ".ssm", ssm)
-        rows = ssm.shape[0] if ssm.dim() > 0 else 0
+        check_is_tensor(name + ".angle", angle)
+        rows = angle.shape[0] if angle.dim() > 0 else 0
     _, _, rank, _, d_state = inputs.q.shape
     _, _, nheads, headdim = inputs.v.shape
     dtype, device = inputs.v.dtype, inputs.v.device
