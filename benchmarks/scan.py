@@ -1,0 +1,214 @@
+"""Time and memory of `forward`, alone and with its backward, against the roofline and the official kernels.
+
+    python benchmarks/scan.py [--cases 1.5b long] [--ranks 1] [--passes forward] [--no-official] [--json FILE]
+
+The official kernels are timed if `mamba_ssm` can be imported. Their first call compiles for minutes.
+"""
+
+import argparse
+import importlib.util
+import itertools
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any, Callable, NamedTuple, Optional
+
+import torch
+import torch.nn.functional as F
+from kernels import get_kernel
+from timing import Ceilings, Work, graph_us, kernels_us, measure_ceilings, memory_bytes
+from torch import Tensor
+
+HEADDIM, D_STATE, NUM_ANGLES, DTYPE = 64, 128, 32, torch.bfloat16
+TILE_ROWS = 64
+MIB = 2**20
+
+Call = dict[str, Tensor]
+
+
+class Case(NamedTuple):
+    batch: int
+    seqlen: int
+    nheads: int
+    lengths: Optional[tuple[int, ...]] = None
+
+
+CASES = {
+    "1.5b": Case(4, 4096, 64),  # a layer of the released 1.5B models
+    "train": Case(8, 2048, 32),  # the shape that the official kernels were tuned for
+    "long": Case(1, 32_768, 32),
+    "packed": Case(1, 16_384, 32, (3001, 17, 1024, 5555, 64, 700, 1, 2049, 333, 3640)),
+    "short": Case(1, 512, 64),
+}
+SCALING = (Case(4, 2048, 64), Case(4, 20_480, 64))
+COLUMNS = {
+    "case": "",
+    "rank": "",
+    "pass": "",
+    "path": "",
+    "segments": "",
+    "us": ",.1f",
+    "roofline": ".0%",
+    "workspace MiB": ",.1f",
+    "kept MiB": ",.1f",
+    "peak MiB": ",.0f",
+    "official us": ",.1f",
+    "speedup": ".2f",
+}
+
+
+def make_call(case: Case, rank: int) -> Call:
+    """Random inputs of a layer with one group, shared angles, biases, gate and skip."""
+    batch, seqlen, nheads, lengths = case
+    ranks = (rank,) if rank > 1 else ()
+
+    def activation(*shape: int) -> Tensor:
+        return torch.randn(batch, seqlen, *shape, device="cuda", dtype=DTYPE)
+
+    def parameter(*shape: int) -> Tensor:
+        return torch.empty(nheads, *shape, device="cuda").uniform_(0.5, 1.5)
+
+    dt = F.softplus(torch.randn(batch, nheads, seqlen, device="cuda") - 4)
+    call = {
+        "q": activation(*ranks, 1, D_STATE),
+        "k": activation(*ranks, 1, D_STATE),
+        "v": activation(nheads, HEADDIM),
+        "adt": -dt * F.softplus(torch.randn_like(dt)),
+        "dt": dt,
+        "trap": torch.randn_like(dt, dtype=DTYPE),
+        "q_bias": parameter(*ranks, D_STATE),
+        "k_bias": parameter(*ranks, D_STATE),
+        "angles": activation(NUM_ANGLES),
+        "z": activation(nheads, HEADDIM),
+        "D": parameter(),
+    }
+    if ranks:
+        call["mimo_v"], call["mimo_o"] = parameter(rank, HEADDIM) / rank, parameter(rank, HEADDIM) / rank
+        call["mimo_z"] = parameter(rank, HEADDIM)
+    if lengths:
+        call["cu_seqlens"] = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device="cuda")
+    return call
+
+
+def floor_us(call: Call, rank: int, backward: bool, ceilings: Ceilings) -> float:
+    """The longer of moving every tensor once and doing the matrix products at the card's best rate."""
+    input_bytes, y_bytes = sum(x.nbytes for x in call.values()), call["v"].nbytes
+    # Per row of a tile: Q K', the masked scores times V, Q times the state, and the state's update.
+    flops_per_row = 2 * (TILE_ROWS * D_STATE + TILE_ROWS * HEADDIM + 2 * HEADDIM * D_STATE)
+    moved, flops = input_bytes + y_bytes, call["dt"].numel() * rank * flops_per_row
+    if backward:
+        # It reads the inputs and dy and writes the gradients. It redoes each product and takes two gradients of it.
+        moved, flops = moved + 2 * input_bytes + y_bytes, 4 * flops
+    return max(moved / ceilings.bytes_per_us, flops / ceilings.flops_per_us)
+
+
+def official_forward(call: Call, rank: int) -> Callable[[], Tensor]:
+    """The official op on the same values. Its layer hands it float32 angles for every head."""
+    angles = call["angles"].detach().unsqueeze(2).expand(-1, -1, call["v"].shape[2], -1).float()
+    call["angles"] = angles.requires_grad_(call["angles"].requires_grad)
+    names = ("Q", "K", "V", "ADT", "DT", "Trap", "Q_bias", "K_bias", "Angles", "Z")
+    arguments = {name: call[name.lower()] for name in names}
+    shared = {**arguments, "D": call["D"], "chunk_size": TILE_ROWS // rank, "cu_seqlens": call.get("cu_seqlens")}
+    if rank == 1:
+        from mamba_ssm.ops.triton.mamba3.mamba3_siso_combined import mamba3_siso_combined
+
+        return lambda: mamba3_siso_combined(**shared)
+    from mamba_ssm.ops.tilelang.mamba3.mamba3_mimo import mamba3_mimo
+
+    projections = {"MIMO_V": call["mimo_v"], "MIMO_Z": call["mimo_z"], "MIMO_Out": call["mimo_o"]}
+    return lambda: mamba3_mimo(**shared, **projections, rotary_dim_divisor=D_STATE // NUM_ANGLES, dtype=DTYPE)
+
+
+def with_backward(forward: Callable[[], Tensor], call: Call) -> Work:
+    leaves, dy = [x for x in call.values() if x.requires_grad], torch.randn_like(call["v"])
+    return lambda: torch.autograd.grad(forward(), leaves, dy)
+
+
+def measure(m3: Any, case: Case, rank: int, op: str, ceilings: Ceilings, official: bool) -> dict[str, Any]:
+    backward = op == "backward"
+    call = {name: x.requires_grad_(backward and x.is_floating_point()) for name, x in make_call(case, rank).items()}
+    plan = m3.dispatch(
+        op,
+        batch=case.batch,
+        seqlen=case.seqlen,
+        sequences=len(case.lengths) if case.lengths else None,
+        nheads=case.nheads,
+        headdim=HEADDIM,
+        d_state=D_STATE,
+        num_angles=NUM_ANGLES,
+        mimo_rank=rank,
+        dtype=DTYPE,
+    )
+
+    def forward() -> Tensor:
+        return m3.forward(**call)
+
+    work = with_backward(forward, call) if backward else forward
+    us = graph_us(work)
+    row = {
+        "rank": rank,
+        "pass": "fwd + bwd" if backward else "forward",
+        "path": plan.path,
+        "segments": plan.segments,
+        "us": us,
+        "roofline": floor_us(call, rank, backward, ceilings) / us,
+        "workspace MiB": plan.workspace_bytes / MIB,
+        "kept MiB": (memory_bytes(forward)[0] - call["v"].nbytes) / MIB,
+        "peak MiB": memory_bytes(work)[1] / MIB,
+    }
+    if official:
+        peer = official_forward(call, rank)
+        row["official us"] = kernels_us(with_backward(peer, call) if backward else peer)
+        row["speedup"] = row["official us"] / us
+    return row
+
+
+def print_line(cells: dict[str, str]) -> None:
+    print("  ".join(cells.get(name, "-").rjust(max(len(name), 9)) for name in COLUMNS), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--cases", nargs="+", choices=[*CASES, "scaling"], default=[*CASES, "scaling"])
+    parser.add_argument("--ranks", nargs="+", type=int, choices=[1, 2, 4, 8], default=[1, 4])
+    parser.add_argument("--passes", nargs="+", choices=["forward", "backward"], default=["forward", "backward"])
+    parser.add_argument("--no-official", action="store_true", help="leave the official kernels out")
+    parser.add_argument("--json", type=Path, help="also write the rows to this file")
+    args = parser.parse_args()
+    if not torch.cuda.is_available():
+        sys.exit("This benchmark needs a CUDA device.")
+
+    os.environ.setdefault("LOCAL_KERNELS", f"org/mamba3={Path(__file__).resolve().parents[1]}")
+    m3 = get_kernel("org/mamba3", version=1)
+    official = not args.no_official and importlib.util.find_spec("mamba_ssm") is not None
+    torch.manual_seed(0)
+    ceilings = measure_ceilings()
+    print(
+        f"{torch.cuda.get_device_name()}, torch {torch.__version__}: measured {ceilings.bytes_per_us / 1e6:.2f} TB/s "
+        f"and {ceilings.flops_per_us / 1e6:.0f} bfloat16 TFLOP/s. Memory is beyond the inputs; `kept` is beyond y too."
+    )
+    print_line({name: name for name in COLUMNS})
+
+    rows = []
+
+    def report(name: str, case: Case, rank: int, op: str, official: bool) -> dict[str, Any]:
+        row = {"case": name, **measure(m3, case, rank, op, ceilings, official)}
+        print_line({name: format(value, COLUMNS[name]) for name, value in row.items()})
+        rows.append(row)
+        torch.cuda.empty_cache()
+        return row
+
+    for name, op, rank in itertools.product(args.cases, args.passes, args.ranks):
+        if name == "scaling":
+            short, long = (report(f"S={case.seqlen}", case, rank, op, official=False) for case in SCALING)
+            time, memory = long["us"] / short["us"], long["peak MiB"] / short["peak MiB"]
+            print(f"{'':11}ten times the length takes {time:.1f} times the time and {memory:.1f} times the memory")
+        else:
+            report(name, CASES[name], rank, op, official)
+    if args.json:
+        args.json.write_text(json.dumps(rows, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
