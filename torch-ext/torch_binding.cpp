@@ -5,13 +5,28 @@
 
 #include "registration.h"
 
+// The bits of `present` say which of the inputs and of the initial state are in `tensors`.
+#define SCAN_ARGUMENTS \
+  "Tensor[] tensors, int present, Tensor? cu_seqlens, bool interleaved, bool squash_angles, float norm_eps, " \
+  "bool keep_ranks"
+
 STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, m) {
   m.def(
       "plan(str op, int batch, int seqlen, int? sequences, int nheads, int ngroups, int headdim, int d_state, "
       "int num_angles, int mimo_rank, str dtype, int major, int minor, int sm_count, str? path) "
       "-> (str, int, int, int, int, str)");
   m.def("has_cuda_kernels() -> bool");
+  m.def("hopper_forward(" SCAN_ARGUMENTS ", bool return_state) -> Tensor[]");
+  m.def("hopper_prefill(" SCAN_ARGUMENTS
+        ", Tensor(a!) angle, Tensor(b!) ssm, Tensor(c!) k, Tensor(d!) v, Tensor? slots, Tensor? has_state) -> Tensor");
 }
+
+#if defined(CUDA_KERNEL)
+STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, m) {
+  m.impl("hopper_forward", TORCH_BOX(&mamba3::bindings::hopper_forward));
+  m.impl("hopper_prefill", TORCH_BOX(&mamba3::bindings::hopper_prefill));
+}
+#endif
 
 // These take no tensors, so no backend's key would be chosen.
 STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CompositeExplicitAutograd, m) {

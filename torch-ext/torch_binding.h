@@ -1,12 +1,18 @@
 // The functions behind the ops. Each is defined in bindings/ and registered in torch_binding.cpp.
 #pragma once
 
+#include <torch/csrc/stable/tensor.h>
+
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <tuple>
+#include <vector>
 
 namespace mamba3::bindings {
+
+using torch::stable::Tensor;
+using OptionalTensor = std::optional<Tensor>;
 
 // path, chunk_size, segments, shared_bytes, workspace_bytes, reason
 using PlanFields = std::tuple<std::string, int64_t, int64_t, int64_t, int64_t, std::string>;
@@ -17,5 +23,15 @@ PlanFields plan(std::string op, int64_t batch, int64_t seqlen, std::optional<int
                 std::string dtype, int64_t major, int64_t minor, int64_t sm_count, std::optional<std::string> path);
 
 bool has_cuda_kernels();
+
+// y, followed by the four parts of the state if it is asked for.
+std::vector<Tensor> hopper_forward(std::vector<Tensor> tensors, int64_t present, OptionalTensor cu_seqlens,
+                                   bool interleaved, bool squash_angles, double norm_eps, bool keep_ranks,
+                                   bool return_state);
+
+// The forward, from and into the rows of a pool of states.
+Tensor hopper_prefill(std::vector<Tensor> tensors, int64_t present, OptionalTensor cu_seqlens, bool interleaved,
+                      bool squash_angles, double norm_eps, bool keep_ranks, Tensor angle, Tensor ssm, Tensor k, Tensor v,
+                      OptionalTensor slots, OptionalTensor has_state);
 
 }  // namespace mamba3::bindings

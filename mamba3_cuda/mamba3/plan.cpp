@@ -2,6 +2,8 @@
 
 #include <stdexcept>
 
+#include "mamba3/hopper/schedule.h"
+
 namespace mamba3 {
 namespace {
 
@@ -10,7 +12,7 @@ using std::to_string;
 constexpr int kMaxHeaddim = 256;
 constexpr int kMaxDState = 256;
 constexpr int kMaxRank = 8;
-constexpr int kHopperTileRows = 64;  // tokens times ranks
+constexpr int64_t kMaxCount = 1 << 30;  // of tokens in a row and of sequences, which kernels count in 32 bits
 constexpr int kTorchChunkSize = 64;
 
 [[noreturn]] void refuse(const char* name, const std::string& expected, int64_t got) {
@@ -21,6 +23,8 @@ void check_limits(const Shape& s) {
   if (s.batch < 0) refuse("batch", "at least 0", s.batch);
   if (s.seqlen < 0) refuse("seqlen", "at least 0", s.seqlen);
   if (s.sequences < 0) refuse("sequences", "at least 0", s.sequences);
+  if (s.seqlen > kMaxCount) refuse("seqlen", "at most " + to_string(kMaxCount), s.seqlen);
+  if (s.sequences > kMaxCount) refuse(s.packed ? "sequences" : "batch", "at most " + to_string(kMaxCount), s.sequences);
   if (s.packed && s.batch != 1) refuse("batch", "1 for packed sequences", s.batch);
   if (s.groups < 1) refuse("ngroups", "at least 1", s.groups);
   if (s.heads < 1 || s.heads % s.groups != 0) {
@@ -46,12 +50,17 @@ std::optional<std::string> hopper_obstacle(Op op, const Shape& s, const Device& 
   if (s.dtype != DType::kBFloat16 && s.dtype != DType::kFloat16) return "needs bfloat16 or float16 inputs";
   if (s.d_state != 64 && s.d_state != 128) return "needs d_state 64 or 128, not " + to_string(s.d_state);
   if (s.headdim != 64 && s.headdim != 128) return "needs headdim 64 or 128, not " + to_string(s.headdim);
-  if (kHopperTileRows % s.rank != 0) return "needs mimo_rank 1, 2, 4 or 8, not " + to_string(s.rank);
+  if (hopper::kRows % s.rank != 0) return "needs mimo_rank 1, 2, 4 or 8, not " + to_string(s.rank);
   return std::nullopt;
 }
 
-Plan hopper_plan(const Shape& s) {
-  return {Path::kHopper, kHopperTileRows / s.rank, 1, 0, 0, "the hopper kernel covers this card, dtype and shape"};
+Plan hopper_plan(const Shape& s, const Device& device) {
+  const hopper::Split split = hopper::choose_split(s, s.heads, device);
+  hopper::Arena arena;
+  hopper::take_cut_buffers(arena, s, s.heads, split);
+  std::string reason = "the hopper kernel covers this card, dtype and shape";
+  if (split.cuts > 0) reason += "; long sequences are split, because whole ones would leave SMs idle";
+  return {Path::kHopper, hopper::tile_tokens(s), split.cuts_per_row + 1, hopper::kSharedBytes, arena.used(), reason};
 }
 
 Plan torch_plan(Op op, std::string reason) {
@@ -67,7 +76,7 @@ Plan plan(Op op, const Shape& shape, const Device& device, std::optional<Path> f
     throw std::invalid_argument("path='portable' cannot serve this call: this version has no portable kernels");
   }
   const auto obstacle = hopper_obstacle(op, shape, device);
-  if (!obstacle) return hopper_plan(shape);
+  if (!obstacle) return hopper_plan(shape, device);
   if (forced) throw std::invalid_argument("path='hopper' cannot serve this call: it " + *obstacle);
   return torch_plan(op, "the hopper path " + *obstacle);
 }

@@ -18,25 +18,13 @@ from torch import Tensor
 
 from ._chunks import Chunks, cut_into_chunks, entering_chunks, keep_where, scan_chunks, take_rows
 from ._inputs import Inputs, Options, count_angles, output_layout
+from ._packing import zero_state
 from ._phase import phase_advance, wrap_phase
-from ._state import State, allocate_state, arithmetic_dtype
+from ._state import State, arithmetic_dtype
 
 DEFAULT_CHUNK = 64
 # Memory per token grows with the chunk, so a larger hint is not followed.
 MAX_CHUNK = 256
-
-
-def zero_state(inputs: Inputs, sequences: int) -> State:
-    return allocate_state(
-        sequences,
-        nheads=inputs.v.shape[2],
-        headdim=inputs.v.shape[3],
-        d_state=inputs.q.shape[4],
-        num_angles=count_angles(inputs),
-        mimo_rank=inputs.q.shape[2],
-        dtype=inputs.v.dtype,
-        device=inputs.v.device,
-    )
 
 
 def chunked_scan(

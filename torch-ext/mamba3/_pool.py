@@ -11,15 +11,17 @@ from ._rounding import round_stochastically
 from ._state import State
 
 
+def check_slots(slots: Optional[Tensor], pool: State, sequences: int) -> None:
+    if slots is not None:
+        check_tensor("slots", slots, INDEX_DTYPES, pool.ssm.device, ("n,", (sequences,)))
+    elif pool.ssm.shape[0] != sequences:
+        raise ValueError(f"state: expected {sequences} rows, one per sequence, or `slots`, got {pool.ssm.shape[0]}")
+
+
 def prepare_slots(slots: Optional[Tensor], pool: State, sequences: int) -> Tensor:
     """Check `slots`. By default sequence i uses row i."""
-    device = pool.ssm.device
-    if slots is not None:
-        check_tensor("slots", slots, INDEX_DTYPES, device, ("n,", (sequences,)))
-        return slots
-    if pool.ssm.shape[0] != sequences:
-        raise ValueError(f"state: expected {sequences} rows, one per sequence, or `slots`, got {pool.ssm.shape[0]}")
-    return torch.arange(sequences, device=device)
+    check_slots(slots, pool, sequences)
+    return torch.arange(sequences, device=pool.ssm.device) if slots is None else slots
 
 
 def in_pool(slots: Tensor, pool: State) -> Tensor:

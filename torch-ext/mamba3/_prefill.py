@@ -6,10 +6,11 @@ from typing import Any, Optional
 import torch
 from torch import Tensor
 
+from . import _hopper
 from ._checks import check_tensor
 from ._chunks import keep_where, sequence_bounds, sequence_of, take_rows
 from ._inputs import check_chunk_size, count_sequences, prepare_inputs, prepare_state
-from ._pool import in_pool, prepare_slots, read_rows, write_rows
+from ._pool import check_slots, in_pool, prepare_slots, read_rows, write_rows
 from ._scan import path_for, run_forward
 
 
@@ -44,9 +45,12 @@ def prefill(
         check_tensor("has_state", has_state, (torch.bool,), v.device, ("n,", (sequences,)))
     path = path_for("forward", inputs, path)
     may_have_padding = slots is not None
-    slots = prepare_slots(slots, pool, sequences)
+    check_slots(slots, pool, sequences)
 
     with torch.no_grad():
+        if path == "hopper":
+            return _hopper.prefill(inputs, settings, pool, slots, has_state, cu_seqlens)
+        slots = prepare_slots(slots, pool, sequences)
         is_real = in_pool(slots, pool)
         initial = read_rows(pool, slots, is_real if has_state is None else is_real & has_state)
         y, final = run_forward(path, inputs, settings, initial, cu_seqlens, True, chunk_size)

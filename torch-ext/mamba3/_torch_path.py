@@ -11,17 +11,14 @@ from typing import Any, Optional
 import torch
 from torch import Tensor
 
-from ._chunked_scan import chunked_scan, zero_state
-from ._inputs import Inputs, Options, output_layout
+from ._chunked_scan import chunked_scan
+from ._inputs import Inputs, Options
 from ._ops import add_op_namespace_prefix, ops
+from ._packing import STATE_COUNT, fake_outputs, mask_of, pack, spread, unpack
 from ._state import State
 
-INPUT_COUNT = len(Inputs._fields)
-STATE_COUNT = len(State._fields)
-
-# `tensors` holds those of the inputs and of the initial state that `present` marks.
 _CALL_SCHEMA = (
-    "Tensor[] tensors, bool[] present, Tensor? cu_seqlens, int? chunk_size, "
+    "Tensor[] tensors, int present, Tensor? cu_seqlens, int? chunk_size, "
     "bool interleaved, bool squash_angles, float norm_eps, bool keep_ranks"
 )
 torch.library.define(add_op_namespace_prefix("torch_forward"), f"({_CALL_SCHEMA}) -> Tensor[]")
@@ -39,7 +36,7 @@ def forward(
     *,
     chunk_size: Optional[int] = None,
 ) -> tuple[Tensor, Optional[State]]:
-    tensors, present = _pack(inputs, initial_state)
+    tensors, present = pack(inputs, initial_state)
     y, *state = ops.torch_forward(tensors, present, cu_seqlens, chunk_size, *options)
     return y, State(*state) if return_state else None
 
@@ -52,26 +49,11 @@ def backward(
     initial_state: Optional[State],
     cu_seqlens: Optional[Tensor],
 ) -> tuple[Inputs, Optional[State]]:
-    tensors, present = _pack(inputs, initial_state)
+    tensors, present = pack(inputs, initial_state)
     doutputs = [dy, *([None] * STATE_COUNT if dstate is None else dstate)]
     with torch.no_grad():
         gradients = ops.torch_backward(doutputs, [True] * len(tensors), tensors, present, cu_seqlens, None, *options)
-    return _unpack(gradients, present)
-
-
-def _pack(inputs: Inputs, state: Optional[State]) -> tuple[list[Tensor], list[bool]]:
-    fields = [*inputs, *([None] * STATE_COUNT if state is None else state)]
-    return [field for field in fields if field is not None], [field is not None for field in fields]
-
-
-def _spread(tensors: Sequence[Tensor], present: Sequence[bool]) -> list[Any]:
-    remaining = iter(tensors)
-    return [next(remaining) if is_present else None for is_present in present]
-
-
-def _unpack(tensors: Sequence[Tensor], present: Sequence[bool]) -> tuple[Inputs, Optional[State]]:
-    fields = _spread(tensors, present)
-    return Inputs(*fields[:INPUT_COUNT]), State(*fields[INPUT_COUNT:]) if present[INPUT_COUNT] else None
+    return unpack(gradients, present)
 
 
 def _without_autocast(device: torch.device) -> Any:
@@ -84,9 +66,9 @@ def _compact(x: Tensor) -> Tensor:
 
 
 def _outputs(
-    tensors: list[Tensor], present: list[bool], cu_seqlens: Optional[Tensor], chunk_size: Optional[int], *options: Any
+    tensors: list[Tensor], present: int, cu_seqlens: Optional[Tensor], chunk_size: Optional[int], *options: Any
 ) -> list[Tensor]:
-    inputs, initial_state = _unpack(tensors, present)
+    inputs, initial_state = unpack(tensors, present)
     with _without_autocast(inputs.v.device):
         y, state = chunked_scan(inputs, Options(*options), initial_state, cu_seqlens, chunk_size)
     return [y, *state]
@@ -115,7 +97,7 @@ def _backward_op(
     doutputs: list[Optional[Tensor]],
     wanted: list[bool],
     tensors: list[Tensor],
-    present: list[bool],
+    present: int,
     cu_seqlens: Optional[Tensor],
     *settings: Any,
 ) -> list[Tensor]:
@@ -131,11 +113,9 @@ def _backward_op(
 
 @torch.library.register_fake(add_op_namespace_prefix("torch_forward"))
 def _forward_fake(
-    tensors: list[Tensor], present: list[bool], cu_seqlens: Optional[Tensor], chunk_size: Optional[int], *options: Any
+    tensors: list[Tensor], present: int, cu_seqlens: Optional[Tensor], chunk_size: Optional[int], *options: Any
 ) -> list[Tensor]:
-    inputs, _ = _unpack(tensors, present)
-    sequences = inputs.v.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
-    return [inputs.v.new_empty(output_layout(inputs, Options(*options))[1]), *zero_state(inputs, sequences)]
+    return fake_outputs(tensors, present, cu_seqlens, Options(*options))
 
 
 @torch.library.register_fake(add_op_namespace_prefix("torch_backward"))
@@ -159,7 +139,7 @@ def _differentiate(ctx: Any, doutputs: list[Optional[Tensor]]) -> tuple[Any, ...
         gradients = _gradients(doutputs, wanted, [x.view_as(x) for x in tensors], *call, create_graph=True)
     else:
         gradients = ops.torch_backward(doutputs, wanted, tensors, *call)
-    return (_spread(gradients, wanted), *[None] * len(call))
+    return (spread(gradients, mask_of(wanted), len(wanted)), *[None] * len(call))
 
 
 torch.library.register_autograd(add_op_namespace_prefix("torch_forward"), _differentiate, setup_context=_save_inputs)

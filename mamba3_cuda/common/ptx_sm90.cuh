@@ -1,0 +1,117 @@
+// Hopper's barriers, bulk copies and clusters, one instruction to a wrapper.
+#pragma once
+
+#include <cuda.h>
+
+#include "common/ptx_sm80.cuh"
+
+namespace mamba3::ptx {
+
+struct alignas(8) Barrier {
+  uint64_t word;
+
+  __device__ __forceinline__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+
+  __device__ __forceinline__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  __device__ __forceinline__ void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+
+  // One arrival for all that the warp has done so far.
+  __device__ __forceinline__ void arrive_warp() {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) arrive();
+  }
+
+  __device__ __forceinline__ bool try_wait(uint32_t parity) {
+    uint32_t done;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+        : "=r"(done)
+        : "r"(shared_address(this)), "r"(parity)
+        : "memory");
+    return done;
+  }
+
+  // A fresh barrier counts as having just completed a phase of parity 1.
+  __device__ __forceinline__ void wait(uint32_t parity) {
+#if defined(MAMBA3_DEBUG)
+    const long long start = clock64();
+    while (!try_wait(parity)) {
+      if (clock64() - start > (1ll << 32)) __trap();
+    }
+#else
+    while (!try_wait(parity)) {
+    }
+#endif
+  }
+};
+
+__device__ __forceinline__ void fence_barrier_init() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// Between a thread's ordinary stores to shared memory and their use by wgmma or a bulk copy.
+__device__ __forceinline__ void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+__device__ __forceinline__ void load_box(uint32_t to, const CUtensorMap& map, Barrier& barrier, int x0, int x1, int x2,
+                                         int x3, int x4) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(to),
+      "l"(&map), "r"(shared_address(&barrier)), "r"(x0), "r"(x1), "r"(x2), "r"(x3), "r"(x4)
+      : "memory");
+}
+
+__device__ __forceinline__ void load_bytes(uint32_t to, const void* from, int bytes, Barrier& barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+               "l"(from), "r"(bytes), "r"(shared_address(&barrier))
+               : "memory");
+}
+
+// The inverse of load_matrices.
+template <bool kTranspose>
+__device__ __forceinline__ void store_matrices(uint32_t address, const uint32_t* from) {
+  if constexpr (kTranspose) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(from[0]),
+                 "r"(from[1]), "r"(from[2]), "r"(from[3])
+                 : "memory");
+  } else {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(from[0]),
+                 "r"(from[1]), "r"(from[2]), "r"(from[3])
+                 : "memory");
+  }
+}
+
+// Moves a warpgroup from the registers it was launched with to the number its role needs.
+template <int kLaunched, int kNeeded>
+__device__ __forceinline__ void set_registers() {
+  if constexpr (kNeeded > kLaunched) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kNeeded));
+  if constexpr (kNeeded < kLaunched) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kNeeded));
+}
+
+__device__ __forceinline__ void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+
+__device__ __forceinline__ void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+__device__ __forceinline__ uint32_t cluster_address(const void* local, int block) {
+  uint32_t address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(local)), "r"(block));
+  return address;
+}
+
+// Stores into the shared memory of a block of the cluster, and counts the bytes on that block's barrier.
+__device__ __forceinline__ void send(int block, float2* to, float2 value, Barrier& barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];" ::"r"(
+                   cluster_address(to, block)),
+               "f"(value.x), "f"(value.y), "r"(cluster_address(&barrier, block))
+               : "memory");
+}
+
+}  // namespace mamba3::ptx

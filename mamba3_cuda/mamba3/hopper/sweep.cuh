@@ -1,0 +1,266 @@
+// The sweep: one block walks the tiles of one segment of one strand, with the state in registers.
+//
+// With Q and K biased and rotated, V = v mimo_v, and the scalars of clock.cuh, a tile going forward is
+//
+//   Y' = (S Q') from_start + V' scores' + D V'                  S  <- decay S  + (V' w to_end) K
+//
+// and going backward it is the mirror image, so the same code serves:
+//
+//   dV' = (dS K') w to_end + dY' scores + D dY'                 dS <- decay dS + (dY' from_start) Q
+//
+// Everything is transposed so that the state, packed where it lies, is wgmma's register operand and is never stored.
+// Four warpgroups form a pipeline:
+//
+//   role       makes                                       for        registers
+//   clock      loads of q and k; scalars; cos and sin      rotation    88
+//   rotation   Q and K, in place                           scores     104
+//   scores     (Q K') * M                                  state       88
+//   state      loads of v and z; the above; the ending                232
+#pragma once
+
+#include "mamba3/hopper/sweep_boundary.cuh"
+#include "mamba3/hopper/sweep_endings.cuh"
+#include "mamba3/hopper/sweep_prepare.cuh"
+
+namespace mamba3::hopper {
+
+// V' or dY', both unrounded and as an operand.
+template <class S>
+__device__ __forceinline__ void read_values(float (&exact)[32], uint32_t (&packed)[16], const typename S::Values& values,
+                                            const typename S::Shared& shared, const Stretch& s, const Place& at) {
+  if constexpr (S::kBackwards) {
+#pragma unroll
+    for (int block = 0; block < 4; ++block) ptx::load_matrices<false>(packed + 4 * block, values.dy.fragment(at, block));
+#pragma unroll
+    for (int i = 0; i < 32; ++i) exact[i] = pick(unpack<typename S::T>(packed[i / 2]), i % 2);
+  } else {
+    TokenFragment<S> v;
+    v.load(values.v, 0, s.remaining, at);
+    const RankFactors<S> mimo_v(shared.weights.v, at);
+#pragma unroll
+    for (int i = 0; i < 32; ++i) exact[i] = v[i % v.kCount] * mimo_v[i];
+    pack_all<typename S::T>(packed, exact);
+  }
+}
+
+// How much of each token reaches the state at the tile's end, or comes from the state at its start.
+template <class S>
+__device__ __forceinline__ TokenFactors<S> reach(bool to_end, const TokenScalars<S::kTokens>& scalars, const Place& at) {
+  if (!to_end) return {scalars.from_start, at};
+  return TokenFactors<S>(scalars.to_end, at) *= {scalars.w, at};
+}
+
+// Starts the update of the state. `weighted` must stay untouched until it is done.
+template <class S>
+__device__ __forceinline__ void start_update(float (&state)[S::N / 2], uint32_t (&weighted)[16], const float (&values)[32],
+                                             const typename S::Shared& shared, int stage, const Place& at) {
+  using T = typename S::T;
+  const TokenFactors<S> factors = reach<S>(!S::kBackwards, shared.scalars[stage], at);
+  const float decay = shared.scalars[stage].from_start[S::kTokens - 1];
+#pragma unroll
+  for (int i = 0; i < 32; i += 2) weighted[i / 2] = pack<T>(values[i] * factors[i], values[i + 1] * factors[i + 1]);
+#pragma unroll
+  for (float& x : state) x *= decay;
+  wgmma::pin(state), wgmma::pin(weighted);
+  wgmma::fence();
+#pragma unroll
+  for (int i = 0; i < 4; ++i) wgmma::multiply<T>(state, weighted + 4 * i, shared.keys[stage].writers.over_rows(i), true);
+  wgmma::commit();
+}
+
+template <class S>
+__device__ __forceinline__ void summarise(float (&state)[S::N / 2], const Work& work, typename S::Shared& shared,
+                                          Channels<S>& channels, const Place& at) {
+  Cursor<S::kKeyStages> keys;
+  for (int step = 0; step < work.steps; ++step, keys.advance()) {
+    float values[32];
+    uint32_t unused[16], weighted[16];
+    read_values<S>(values, unused, channels.wait(), shared, S::stretch_of(work, step), at);
+    shared.keys_ready[keys.stage].wait(keys.parity);
+    start_update<S>(state, weighted, values, shared, keys.stage, at);
+    channels.release(step);
+    wgmma::wait<0>();
+    wgmma::pin(state);
+    shared.keys_free[keys.stage].arrive_warp();
+  }
+}
+
+template <class S>
+__device__ __forceinline__ void scan(float (&state)[S::N / 2], const SweepParams& p, const Work& work,
+                                     typename S::Shared& shared, Channels<S>& channels, const Place& at) {
+  using T = typename S::T;
+  Ending<S> ending;
+  Cursor<S::kKeyStages> keys;
+  Cursor<2> scores;
+  for (int step = 0; step < work.steps; ++step, keys.advance(), scores.advance()) {
+    uint32_t packed_state[S::N / 4];
+    pack_all<T>(packed_state, state);
+    if constexpr (S::kPass != Pass::kForward) {
+      auto& record = S::record_of(p, work, step);
+      (S::kBackwards ? record.adjoint : record.state).store(at, packed_state);
+    }
+
+    float y[32];
+    shared.keys_ready[keys.stage].wait(keys.parity);
+    wgmma::pin(packed_state);
+    wgmma::fence();
+#pragma unroll
+    for (int i = 0; i < S::N / 16; ++i) {
+      wgmma::multiply<T>(y, packed_state + 4 * i, shared.keys[keys.stage].readers.over_columns(i), i > 0);
+    }
+    wgmma::commit();
+
+    const TileContext<S> tile{p, work, shared, at, channels, channels.wait(), step, S::stretch_of(work, step)};
+    float values[32];
+    uint32_t packed_values[16], weighted[16];
+    read_values<S>(values, packed_values, tile.values, shared, tile.stretch, at);
+    start_update<S>(state, weighted, values, shared, keys.stage, at);
+
+    const TokenFactors<S> factors = reach<S>(S::kBackwards, shared.scalars[keys.stage], at);
+    wgmma::wait<1>();
+    wgmma::pin(y);
+#pragma unroll
+    for (int i = 0; i < 32; ++i) y[i] = fmaf(y[i], factors[i], pick(channels.skip, i / 2 % 2) * values[i]);
+    shared.scores_ready[scores.stage].wait(scores.parity);
+    wgmma::pin(y), wgmma::pin(packed_values);
+    wgmma::fence();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if constexpr (S::kBackwards) {
+        wgmma::multiply<T>(y, packed_values + 4 * i, shared.scores[scores.stage].over_rows(i), true);
+      } else {
+        wgmma::multiply<T>(y, packed_values + 4 * i, shared.scores[scores.stage].over_columns(i), true);
+      }
+    }
+    wgmma::commit();
+
+    ending.prepare(tile);
+    wgmma::wait<0>();
+    wgmma::pin(y), wgmma::pin(state);
+    shared.keys_free[keys.stage].arrive_warp();
+    shared.scores_free[scores.stage].arrive_warp();
+    ending.finish(tile, y, packed_values);
+  }
+  ending.close(p, channels);
+}
+
+template <class S>
+__device__ __forceinline__ void state_role(const SweepParams& p, const Work& work, typename S::Shared& shared) {
+  const Place at;
+  Channels<S> channels(p, work, shared, at);
+  float state[S::N / 2];
+  read_start_state<S>(state, p, work, shared, at);
+  if (work.summary) {
+    summarise<S>(state, work, shared, channels, at);
+  } else {
+    scan<S>(state, p, work, shared, channels, at);
+  }
+  write_end_state<S>(state, p, work, shared, at);
+}
+
+// The output of tokens that are padding.
+template <class S>
+__device__ __forceinline__ void write_zeros(const SweepParams& p, const Work& work, int row, int begin, int end) {
+  if (!p.out) return;
+  const int ranks = S::kPass == Pass::kForward && p.options.keep_ranks ? S::R : 1;
+  const int channel = kChannels * work.slice + threadIdx.x % 8 * 8;
+  for (int token = begin + threadIdx.x / 8; token < end; token += kSweepThreads / 8) {
+    for (int r = 0; r < ranks; ++r) {
+      *reinterpret_cast<uint4*>(p.out.template at<typename S::T>(row, token, r, work.head, channel)) = {};
+    }
+  }
+}
+
+// Returns false if the block has nothing to scan. The two blocks of a cluster agree on that.
+template <class S>
+__device__ __forceinline__ bool claim_work(const SweepParams& p, Work& work) {
+  const int sequences = static_cast<int>(p.shape.sequences);
+  work.strands = p.heads * slices(p.shape);
+  work.strand = blockIdx.x % work.strands;
+  work.item = blockIdx.x / work.strands + (p.after_chain ? sequences : 0);
+  work.head = p.first_head + work.strand / slices(p.shape);
+  work.slice = work.strand % slices(p.shape);
+  if (work.item == sequences + p.split.cuts) {
+    const Sequences bounds{p.shape, p.in.cu_seqlens};
+    write_zeros<S>(p, work, 0, 0, bounds.bound(0));
+    write_zeros<S>(p, work, 0, bounds.bound(sequences), static_cast<int>(p.shape.seqlen));
+    return false;
+  }
+  if (!find_segment(p, work.item, S::kTokens, work)) return false;
+
+  const Sequence& sequence = work.sequence;
+  const Boundary& boundary = p.boundary;
+  const bool is_lead = work.cut_before < 0;
+  work.state_row = boundary.slots ? load_index(boundary.slots, sequence.index) : sequence.index;
+  if (boundary.slots && (work.state_row < 0 || work.state_row >= boundary.rows)) {
+    if (is_lead) write_zeros<S>(p, work, sequence.row, sequence.begin, sequence.end);
+    return false;
+  }
+  work.resumed = is_lead && boundary.initial.ssm &&
+                 (!boundary.has_state || *boundary.has_state.template at<bool>(sequence.index));
+  work.summary = !is_lead && !p.after_chain;
+  return !work.summary || work.cut_after >= 0;
+}
+
+template <class S>
+__device__ __forceinline__ void init_barriers(typename S::Shared& shared) {
+  constexpr int kWarps = 4;
+  for (int i = 0; i < S::kKeyStages; ++i) {
+    shared.keys_loaded[i].init(1), shared.keys_ready[i].init(kWarps), shared.keys_free[i].init(kWarps);
+  }
+  for (int i = 0; i < 2; ++i) {
+    shared.turns_ready[i].init(kWarps), shared.turns_free[i].init(kWarps);
+    shared.scores_ready[i].init(kWarps), shared.scores_free[i].init(kWarps);
+    shared.column_sums_ready[i].init(1);
+  }
+  for (ptx::Barrier& loaded : shared.values_loaded) loaded.init(1);
+  ptx::fence_barrier_init();
+}
+
+template <class T, int N, int R, Pass kPass>
+__global__ void __launch_bounds__(kSweepThreads, 1) sweep_kernel(const __grid_constant__ SweepParams p) {
+  using S = Sweep<T, N, R, kPass>;
+  constexpr int kLaunched = 65536 / kSweepThreads;
+  extern __shared__ __align__(1024) char memory[];
+  auto& shared = *reinterpret_cast<typename S::Shared*>(memory);
+
+  Work work;
+  if (!claim_work<S>(p, work)) return;
+  if (threadIdx.x == 0) init_barriers<S>(shared);
+  __syncthreads();
+  if (slices(p.shape) > 1) ptx::cluster_arrive(), ptx::cluster_wait();
+
+  const int role = __shfl_sync(kAllLanes, threadIdx.x / kGroupThreads, 0);
+  if (role == 0) {
+    ptx::set_registers<kLaunched, 88>();
+    clock_role<S>(p, work, shared);
+  } else if (role == 1) {
+    ptx::set_registers<kLaunched, 104>();
+    done_reading_state(p.shape);
+    if (p.options.interleaved) {
+      work.summary ? rotation_role<S, true, true>(p, work, shared) : rotation_role<S, true, false>(p, work, shared);
+    } else {
+      work.summary ? rotation_role<S, false, true>(p, work, shared) : rotation_role<S, false, false>(p, work, shared);
+    }
+    wait_to_write_state(p.shape);
+  } else if (role == 2) {
+    ptx::set_registers<kLaunched, 88>();
+    done_reading_state(p.shape);
+    if (!work.summary) scores_role<S>(work, shared);
+    wait_to_write_state(p.shape);
+  } else {
+    ptx::set_registers<kLaunched, 232>();
+    state_role<S>(p, work, shared);
+  }
+}
+
+template <DType kDType, int N, Pass kPass>
+const void* sweep_kernel_of_rank(int rank) {
+  using T = TypeOf<kDType>;
+  return reinterpret_cast<const void*>(rank == 1   ? sweep_kernel<T, N, 1, kPass>
+                                       : rank == 2 ? sweep_kernel<T, N, 2, kPass>
+                                       : rank == 4 ? sweep_kernel<T, N, 4, kPass>
+                                                   : sweep_kernel<T, N, 8, kPass>);
+}
+
+}  // namespace mamba3::hopper

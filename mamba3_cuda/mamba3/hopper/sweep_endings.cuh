@@ -1,0 +1,163 @@
+// What each pass makes of a tile's result. `prepare` runs while the last product is still under way, `finish` after it.
+#pragma once
+
+#include "mamba3/hopper/sweep_channels.cuh"
+
+namespace mamba3::hopper {
+
+template <class S>
+struct TileContext {
+  const SweepParams& p;
+  const Work& work;
+  typename S::Shared& shared;
+  const Place& at;
+  Channels<S>& channels;
+  const typename S::Values& values;
+  int step;
+  Stretch stretch;
+};
+
+// Sums an accumulator times `factors` over ranks.
+template <class S, class Factors>
+__device__ __forceinline__ void fold_ranks(float (&folded)[S::kTokens / 2], const float (&x)[32], const Factors& factors) {
+  constexpr int kCount = S::kTokens / 2;
+#pragma unroll
+  for (int i = 0; i < 32; ++i) folded[i % kCount] = i < kCount ? x[i] * factors[i] : fmaf(x[i], factors[i], folded[i % kCount]);
+}
+
+template <class S, Pass = S::kPass>
+struct Ending;
+
+// y = sum over ranks of norm(Y) silu(z mimo_z) mimo_o
+template <class S>
+struct Ending<S, Pass::kForward> {
+  static constexpr int kCount = S::kTokens / 2;
+  float gates[32];
+
+  __device__ __forceinline__ void prepare(const TileContext<S>& t) {
+    const RankFactors<S> out(t.shared.weights.out, t.at);
+    if (t.p.in.z) {
+      const RankFactors<S> mimo_z(t.shared.weights.z, t.at);
+      TokenFragment<S> z;
+      z.load(t.values.z, 0, S::kTokens, t.at);  // what is past the end is never written
+#pragma unroll
+      for (int i = 0; i < 32; ++i) {
+        const float half = 0.5f * mimo_z[i];
+        gates[i] = z[i % kCount] * fmaf(ptx::coarse_tanh(z[i % kCount] * half), half * out[i], half * out[i]);
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < 32; ++i) gates[i] = out[i];
+    }
+  }
+
+  __device__ __forceinline__ void finish(const TileContext<S>& t, float (&y)[32], const uint32_t (&)[16]) {
+    if (t.p.in.norm_weight) {
+      float factors[16];
+      t.channels.normalise(y, factors);
+    }
+    t.channels.release(t.step);
+    if (S::R > 1 && t.p.options.keep_ranks) {
+#pragma unroll
+      for (int i = 0; i < 32; ++i) y[i] *= gates[i];
+      t.channels.write(y, t.stretch);
+    } else {
+      float folded[kCount];
+      fold_ranks<S>(folded, y, gates);
+      t.channels.write(folded, t.stretch);
+    }
+  }
+
+  __device__ __forceinline__ void close(const SweepParams&, const Channels<S>&) {}
+};
+
+// From dy back through the projection, the gate and the norm, to dz and dY.
+template <class S>
+struct Ending<S, Pass::kReplay> {
+  using T = typename S::T;
+  static constexpr int kCount = S::kTokens / 2;
+  float dmimo_z[S::R][2] = {}, dout[S::R][2] = {}, dskip[1][2] = {};
+
+  __device__ __forceinline__ void prepare(const TileContext<S>&) {}
+
+  __device__ __forceinline__ void finish(const TileContext<S>& t, float (&y)[32], const uint32_t (&v)[16]) {
+    const bool normed = static_cast<bool>(t.p.in.norm_weight);
+    float factors[16];
+    if (normed) t.channels.normalise(y, factors);
+
+    float dy[32], dz[kCount] = {};
+    const auto through_gate = [&](auto gated) {
+      TokenFragment<S> z, given;
+      if constexpr (gated) z.load(t.values.z, 0, t.stretch.remaining, t.at);
+#pragma unroll
+      for (int r = 0; r < S::R; ++r) {
+        if (r == 0 || t.p.options.keep_ranks) given.load(t.values.dy, r * S::kTokens, t.stretch.remaining, t.at);
+        const float2 out = t.shared.weights.out[r][t.at.thread / 4], mimo_z = t.shared.weights.z[r][t.at.thread / 4];
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) {
+          const int h = i / 2 % 2;
+          float upstream = given[i];
+          if constexpr (gated) {
+            const float x = z[i] * pick(mimo_z, h), open = fmaf(ptx::coarse_tanh(0.5f * x), 0.5f, 0.5f), gate = x * open;
+            const float dx = upstream * y[r * kCount + i] * pick(out, h) * fmaf(gate, 1.f - open, open);
+            dz[i] = fmaf(dx, pick(mimo_z, h), dz[i]);
+            dmimo_z[r][h] = fmaf(dx, z[i], dmimo_z[r][h]);
+            upstream *= gate;
+          }
+          dout[r][h] = fmaf(upstream, y[r * kCount + i], dout[r][h]);
+          dy[r * kCount + i] = upstream * pick(out, h);
+        }
+      }
+    };
+    t.p.in.z ? through_gate(std::true_type{}) : through_gate(std::false_type{});
+    t.channels.release(t.step);
+    if (t.p.out) t.channels.write(dz, t.stretch);
+
+    if (normed) {
+      float along_y[16];
+      t.channels.column_means(along_y, dy, y, [](float mean) { return mean; });
+#pragma unroll
+      for (int i = 0; i < 32; ++i) dy[i] = factors[i / 4 * 2 + i % 2] * fmaf(-y[i], along_y[i / 4 * 2 + i % 2], dy[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < 32; ++i) dskip[0][i / 2 % 2] = fmaf(dy[i], pick(unpack<T>(v[i / 2]), i % 2), dskip[0][i / 2 % 2]);
+    uint32_t packed[16];
+    pack_all<T>(packed, dy);
+    S::record_of(t.p, t.work, t.step).dy.store(t.at, packed);
+  }
+
+  __device__ __forceinline__ void close(const SweepParams& p, const Channels<S>& channels) {
+    channels.write_sums(p.sums.mimo_z, dmimo_z);
+    channels.write_sums(p.sums.out, dout);
+    channels.write_sums(p.sums.skip, dskip);
+  }
+};
+
+// dv = sum over ranks of dV mimo_v
+template <class S>
+struct Ending<S, Pass::kAdjoint> {
+  static constexpr int kCount = S::kTokens / 2;
+  float dmimo_v[S::R][2] = {};
+
+  __device__ __forceinline__ void prepare(const TileContext<S>&) {}
+
+  __device__ __forceinline__ void finish(const TileContext<S>& t, float (&dv)[32], const uint32_t (&)[16]) {
+    if (t.p.sums.mimo_v) {
+      TokenFragment<S> v;
+      v.load(t.values.v, 0, t.stretch.remaining, t.at);
+#pragma unroll
+      for (int i = 0; i < 32; ++i) dmimo_v[i / kCount][i / 2 % 2] += dv[i] * v[i % kCount];
+    }
+    t.channels.release(t.step);
+    if (!t.p.out) return;
+    float folded[kCount];
+    fold_ranks<S>(folded, dv, RankFactors<S>(t.shared.weights.v, t.at));
+    t.channels.write(folded, t.stretch);
+  }
+
+  __device__ __forceinline__ void close(const SweepParams& p, const Channels<S>& channels) {
+    channels.write_sums(p.sums.mimo_v, dmimo_v);
+  }
+};
+
+}  // namespace mamba3::hopper

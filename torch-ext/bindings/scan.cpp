@@ -1,0 +1,72 @@
+// The ops over whole sequences: allocate, fill in the parameters, launch.
+#if defined(CUDA_KERNEL)
+#include <torch/csrc/stable/ops.h>
+
+#include "bindings/tensors.h"
+#include "torch_binding.h"
+
+namespace mamba3::bindings {
+namespace {
+
+constexpr int kRowAlignment = 8;  // elements in the 16 bytes that TMA needs
+constexpr int kStateAlignment = 2;
+
+void align_rows(CallTensors& call) {
+  for (OptionalTensor* rows : {&call.q, &call.k, &call.v, &call.z}) {
+    if (*rows) *rows = with_aligned_rows(**rows, kRowAlignment);
+  }
+  if (call.state.ssm) call.state.ssm = with_aligned_rows(*call.state.ssm, kStateAlignment);
+}
+
+Tensor allocate_workspace(Op op, const CallTensors& call, const OnCard& card) {
+  return empty(*call.v, {mamba3::plan(op, call.shape(), card.device, Path::kHopper).workspace_bytes}, ScalarType::Byte);
+}
+
+StateTensors allocate_state(const CallTensors& call) {
+  const Shape s = call.shape();
+  return {empty(*call.v, {s.sequences, s.heads, s.angles}, ScalarType::Float),
+          empty(*call.v, {s.sequences, s.heads, s.headdim, s.d_state}, ScalarType::Float),
+          empty(*call.v, {s.sequences, s.rank, s.heads, s.d_state}), empty(*call.v, {s.sequences, s.heads, s.headdim})};
+}
+
+Tensor run_forward(const CallTensors& call, const Options& options, const Boundary& boundary, const OnCard& card) {
+  const Shape s = call.shape();
+  const Tensor workspace = allocate_workspace(Op::kForward, call, card);
+  const Tensor y = options.keep_ranks ? empty(*call.v, {s.batch, s.seqlen, s.rank, s.heads, s.headdim})
+                                      : empty(*call.v, {s.batch, s.seqlen, s.heads, s.headdim});
+  const ForwardParams params{s, call.inputs(), options, boundary, rows_of(y)};
+  check_launch("forward", hopper::launch_forward(params, card.device, workspace.data_ptr(), card.stream));
+  return y;
+}
+
+}  // namespace
+
+std::vector<Tensor> hopper_forward(std::vector<Tensor> tensors, int64_t present, OptionalTensor cu_seqlens,
+                                   bool interleaved, bool squash_angles, double norm_eps, bool keep_ranks,
+                                   bool return_state) {
+  CallTensors call(tensors, present, cu_seqlens);
+  const OnCard card(*call.v);
+  align_rows(call);
+  const StateTensors final = return_state ? allocate_state(call) : StateTensors{};
+  const Options options{interleaved, squash_angles, keep_ranks, static_cast<float>(norm_eps)};
+  const Tensor y = run_forward(call, options, {.initial = call.state.views(), .final = final.views()}, card);
+  if (!return_state) return {y};
+  return {y, *final.angle, *final.ssm, *final.k, *final.v};
+}
+
+Tensor hopper_prefill(std::vector<Tensor> tensors, int64_t present, OptionalTensor cu_seqlens, bool interleaved,
+                      bool squash_angles, double norm_eps, bool keep_ranks, Tensor angle, Tensor ssm, Tensor k, Tensor v,
+                      OptionalTensor slots, OptionalTensor has_state) {
+  CallTensors call(tensors, present, cu_seqlens);
+  const OnCard card(*call.v);
+  call.state = {angle, ssm, k, v};
+  align_rows(call);
+  const StateViews pool = call.state.views();
+  const Options options{interleaved, squash_angles, keep_ranks, static_cast<float>(norm_eps)};
+  const Tensor y = run_forward(call, options, {pool, pool, view_of<1>(slots), view_of<1>(has_state), ssm.size(0)}, card);
+  if (call.state.ssm->data_ptr() != ssm.data_ptr()) torch::stable::copy_(ssm, *call.state.ssm);
+  return y;
+}
+
+}  // namespace mamba3::bindings
+#endif
