@@ -66,13 +66,45 @@ def test_under_a_dispatch_mode(target):
     assert_equal(got, gradients(target.forward, call, cotangents))
 
 
+def operator_arguments(call):
+    required = [call.pop(name) for name in ("q", "k", "v", "adt", "dt", "trap")]
+    inputs, options = m3._inputs.prepare_inputs(*required, **without(call, "initial_state", "cu_seqlens"))
+    return (*m3._packing.pack(inputs, call["initial_state"]), call["cu_seqlens"]), options
+
+
+def assert_passes_opcheck(operator, *arguments):
+    assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+
+
 @on(CPU, CUDA_TORCH)
 def test_opcheck_of_the_torch_path(target):
     call = map_tensors(torch.Tensor.requires_grad_, make_call(target, lengths=(70, 0, 3), rank=2, state=True))
-    required = [call.pop(name) for name in ("q", "k", "v", "adt", "dt", "trap")]
-    inputs, options = m3._inputs.prepare_inputs(*required, **without(call, "initial_state", "cu_seqlens"))
-    arguments = (*m3._torch_path._pack(inputs, call["initial_state"]), call["cu_seqlens"], None, *options)
-    assert set(torch.library.opcheck(m3._ops.ops.torch_forward, arguments).values()) == {"SUCCESS"}
+    packed, options = operator_arguments(call)
+    assert_passes_opcheck(m3._ops.ops.torch_forward, *packed, None, *options)
+
+
+@on(HOPPER)
+@pytest.mark.parametrize("return_state", [False, True])
+def test_opcheck_of_the_hopper_forward(target, return_state):
+    call = map_tensors(torch.Tensor.requires_grad_, make_call(target, lengths=(70, 0, 3), rank=2, state=True))
+    packed, options = operator_arguments(call)
+    assert_passes_opcheck(m3._ops.ops.hopper_forward, *packed, *options, return_state)
+
+
+@on(HOPPER)
+def test_opcheck_of_the_hopper_backward(target):
+    call = make_call(target, lengths=(70, 0, 3), rank=2, state=True)
+    cotangents = random_cotangents(target, call).values()
+    packed, options = operator_arguments(call)
+    assert_passes_opcheck(m3._ops.ops.hopper_backward, *packed, *options, packed[1], *cotangents)
+
+
+@on(HOPPER)
+def test_opcheck_of_the_hopper_prefill(target):
+    call = make_call(target, lengths=(70, 0, 3), rank=2, state=True)
+    packed, options = operator_arguments({**call, "initial_state": None})
+    slots = torch.tensor([2, 0, -1], device=target.device)
+    assert_passes_opcheck(m3._ops.ops.hopper_prefill, *packed, *options, *call["initial_state"], slots, None)
 
 
 @on(CPU, HOPPER)

@@ -17,6 +17,8 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, m) {
       "-> (str, int, int, int, int, str)");
   m.def("has_cuda_kernels() -> bool");
   m.def("hopper_forward(" SCAN_ARGUMENTS ", bool return_state) -> Tensor[]");
+  m.def("hopper_backward(" SCAN_ARGUMENTS
+        ", int wanted, Tensor dy, Tensor? dangle, Tensor? dssm, Tensor? dk, Tensor? dv) -> Tensor[]");
   m.def("hopper_prefill(" SCAN_ARGUMENTS
         ", Tensor(a!) angle, Tensor(b!) ssm, Tensor(c!) k, Tensor(d!) v, Tensor? slots, Tensor? has_state) -> Tensor");
 }
@@ -24,6 +26,7 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, m) {
 #if defined(CUDA_KERNEL)
 STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, m) {
   m.impl("hopper_forward", TORCH_BOX(&mamba3::bindings::hopper_forward));
+  m.impl("hopper_backward", TORCH_BOX(&mamba3::bindings::hopper_backward));
   m.impl("hopper_prefill", TORCH_BOX(&mamba3::bindings::hopper_prefill));
 }
 #endif

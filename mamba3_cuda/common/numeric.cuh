@@ -37,6 +37,12 @@ __device__ __forceinline__ float2 unpack(uint32_t pair) {
   }
 }
 
+__device__ __forceinline__ float warp_sum(float x) {
+#pragma unroll
+  for (int mask = 16; mask > 0; mask /= 2) x += __shfl_xor_sync(kAllLanes, x, mask);
+  return x;
+}
+
 // Two neighbouring elements, aligned as a pair.
 template <class T>
 __device__ __forceinline__ float2 load_pair(const T* from) {
@@ -100,6 +106,18 @@ __device__ __forceinline__ void store(float value, const View<kDims>& view, Inde
   } else {
     *view.template at<T>(index...) = static_cast<T>(value);
   }
+}
+
+// For any floating-point view, where speed matters little. An absent view reads as `absent` and ignores writes.
+template <int kDims, class... Index>
+__device__ __forceinline__ float read_or(float absent, const View<kDims>& view, Index... index) {
+  if (view) with_element(view, view.offset(index...), [&](const auto* from) { absent = static_cast<float>(*from); });
+  return absent;
+}
+
+template <int kDims, class... Index>
+__device__ __forceinline__ void write(float value, const View<kDims>& view, Index... index) {
+  if (view) with_element(view, view.offset(index...), [&](auto* to) { *to = value; });
 }
 
 template <int kDims, class... Index>

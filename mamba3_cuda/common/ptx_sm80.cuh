@@ -31,6 +31,35 @@ __device__ __forceinline__ float max_nan(float a, float b) {
   return a;
 }
 
+// One step of a prefix sum over the warp.
+__device__ __forceinline__ float add_lane_below(float x, int distance) {
+  asm volatile("{ .reg .pred p; .reg .f32 y; shfl.sync.up.b32 y|p, %0, %1, 0, 0xffffffff; @p add.f32 %0, %0, y; }"
+               : "+f"(x)
+               : "r"(distance));
+  return x;
+}
+
+// pointer + a * b, in one instruction
+__device__ __forceinline__ const char* displace(const char* pointer, uint32_t a, uint32_t b) {
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(pointer) : "r"(a), "r"(b));
+  return pointer;
+}
+
+// A load with no branch around it.
+template <class Bits>
+__device__ __forceinline__ uint32_t load_global_if(bool wanted, const void* from, uint32_t otherwise) {
+  if constexpr (sizeof(Bits) == 4) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.u32 %0, [%2]; }"
+                 : "+r"(otherwise)
+                 : "r"(static_cast<int>(wanted)), "l"(from));
+  } else {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.u16 %0, [%2]; }"
+                 : "+r"(otherwise)
+                 : "r"(static_cast<int>(wanted)), "l"(from));
+  }
+  return otherwise;
+}
+
 __device__ __forceinline__ void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
@@ -74,6 +103,29 @@ __device__ __forceinline__ void load_matrices(uint32_t* to, uint32_t address) {
                  : "r"(address)
                  : "memory");
   }
+}
+
+// d (16 x 8) += a (16 x 16) b (16 x 8)
+template <bool kBFloat16>
+__device__ __forceinline__ void multiply_warp(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  if constexpr (kBFloat16) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%0, %1, %2, %3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+  } else {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%0, %1, %2, %3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+  }
+}
+
+__device__ __forceinline__ void add_global_if(bool wanted, const void* to, float value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p red.relaxed.gpu.global.add.f32 [%1], %2; }" ::"r"(
+                   static_cast<int>(wanted)),
+               "l"(to), "f"(value)
+               : "memory");
 }
 
 }  // namespace mamba3::ptx

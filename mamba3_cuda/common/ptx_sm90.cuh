@@ -7,6 +7,13 @@
 
 namespace mamba3::ptx {
 
+// True in one lane of the warp, always the same. Unlike a test of the lane, it lets operands stay in uniform registers.
+__device__ __forceinline__ bool elect() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
 struct alignas(8) Barrier {
   uint64_t word;
 
@@ -26,7 +33,7 @@ struct alignas(8) Barrier {
   // One arrival for all that the warp has done so far.
   __device__ __forceinline__ void arrive_warp() {
     __syncwarp();
-    if (threadIdx.x % 32 == 0) arrive();
+    if (elect()) arrive();
   }
 
   __device__ __forceinline__ bool try_wait(uint32_t parity) {
@@ -67,6 +74,26 @@ __device__ __forceinline__ void load_box(uint32_t to, const CUtensorMap& map, Ba
       "[%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(to),
       "l"(&map), "r"(shared_address(&barrier)), "r"(x0), "r"(x1), "r"(x2), "r"(x3), "r"(x4)
       : "memory");
+}
+
+__device__ __forceinline__ void prefetch_box(const CUtensorMap& map, int x0, int x1, int x2, int x3, int x4) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map), "r"(x0), "r"(x1),
+               "r"(x2), "r"(x3), "r"(x4));
+}
+
+__device__ __forceinline__ void store_box(const CUtensorMap& map, uint32_t from, int x0, int x1, int x2, int x3, int x4) {
+  asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5, %6}], [%1];" ::"l"(&map),
+               "r"(from), "r"(x0), "r"(x1), "r"(x2), "r"(x3), "r"(x4)
+               : "memory");
+}
+
+// Waits until this thread's stores have read their shared memory.
+__device__ __forceinline__ void drain_stores() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+__device__ __forceinline__ void prefetch_bytes(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
 __device__ __forceinline__ void load_bytes(uint32_t to, const void* from, int bytes, Barrier& barrier) {

@@ -51,47 +51,52 @@ __device__ __forceinline__ void pin(uint32_t (&registers)[kCount]) {
 }
 
 // clang-format off
-#define MAMBA3_D8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
-                     "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
-#define MAMBA3_D32(i) MAMBA3_D8(i), MAMBA3_D8(i + 8), MAMBA3_D8(i + 16), MAMBA3_D8(i + 24)
+#define MAMBA3_D8(C, i) C(d[i]), C(d[i + 1]), C(d[i + 2]), C(d[i + 3]), C(d[i + 4]), C(d[i + 5]), C(d[i + 6]), C(d[i + 7])
+#define MAMBA3_D32(C, i) MAMBA3_D8(C, i), MAMBA3_D8(C, i + 8), MAMBA3_D8(C, i + 16), MAMBA3_D8(C, i + 24)
 #define MAMBA3_FIRST32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
                        "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define MAMBA3_NEXT32 "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
                       "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define MAMBA3_WGMMA(TYPE, TAIL64, TAIL128, ...)                                                              \
-  if constexpr (kCount == 32) {                                                                               \
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %32, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32." TYPE    \
-                 " {" MAMBA3_FIRST32 "}, " TAIL64 "; }"                                                       \
-                 : MAMBA3_D32(0) : "r"(static_cast<int>(accumulate)), __VA_ARGS__);                           \
-  } else {                                                                                                    \
-    static_assert(kCount == 64);                                                                              \
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %64, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32." TYPE   \
-                 " {" MAMBA3_FIRST32 ", " MAMBA3_NEXT32 "}, " TAIL128 "; }"                                   \
-                 : MAMBA3_D32(0), MAMBA3_D32(32) : "r"(static_cast<int>(accumulate)), __VA_ARGS__);           \
+#define MAMBA3_WGMMA_OF_SIZE(C, ADD, TYPE, OPERANDS64, FLAGS64, OPERANDS128, FLAGS128, ...)                    \
+  if constexpr (kCount == 32) {                                                                                \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." TYPE " {" MAMBA3_FIRST32 "}, "                  \
+                 OPERANDS64 ", " ADD ", 1, 1, " FLAGS64 ";" : MAMBA3_D32(C, 0) : __VA_ARGS__);                 \
+  } else {                                                                                                     \
+    static_assert(kCount == 64);                                                                               \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." TYPE " {" MAMBA3_FIRST32 ", " MAMBA3_NEXT32 "}, " \
+                 OPERANDS128 ", " ADD ", 1, 1, " FLAGS128 ";" : MAMBA3_D32(C, 0), MAMBA3_D32(C, 32) : __VA_ARGS__); \
   }
-#define MAMBA3_WGMMA_OF_T(...)                                                                                \
-  if constexpr (std::is_same_v<T, bf16>) {                                                                    \
-    MAMBA3_WGMMA("bf16.bf16", __VA_ARGS__)                                                                    \
-  } else {                                                                                                    \
-    MAMBA3_WGMMA("f16.f16", __VA_ARGS__)                                                                      \
+#define MAMBA3_WGMMA_OF_TYPE(C, ADD, ...)                                                                      \
+  if constexpr (std::is_same_v<T, bf16>) {                                                                     \
+    MAMBA3_WGMMA_OF_SIZE(C, ADD, "bf16.bf16", __VA_ARGS__)                                                     \
+  } else {                                                                                                     \
+    MAMBA3_WGMMA_OF_SIZE(C, ADD, "f16.f16", __VA_ARGS__)                                                       \
+  }
+// A product that overwrites D must not name it as an input: undefined inputs make ptxas serialise all the products.
+#define MAMBA3_WGMMA(...)                                                                                      \
+  if (accumulate) {                                                                                            \
+    MAMBA3_WGMMA_OF_TYPE("+f", "1", __VA_ARGS__)                                                               \
+  } else {                                                                                                     \
+    MAMBA3_WGMMA_OF_TYPE("=f", "0", __VA_ARGS__)                                                               \
   }
 
 // A from registers.
 template <class T, int kCount, Dense kB>
 __device__ __forceinline__ void multiply(float (&d)[kCount], const uint32_t* a, Operand<kB> b, bool accumulate) {
-  MAMBA3_WGMMA_OF_T("{%33, %34, %35, %36}, %37, p, 1, 1, %38", "{%65, %66, %67, %68}, %69, p, 1, 1, %70",
-                    "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "n"(static_cast<int>(kB)))
+  MAMBA3_WGMMA("{%32, %33, %34, %35}, %36", "%37", "{%64, %65, %66, %67}, %68", "%69",
+               "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "n"(static_cast<int>(kB)))
 }
 
 // A from shared memory.
 template <class T, int kCount, Dense kA, Dense kB>
 __device__ __forceinline__ void multiply(float (&d)[kCount], Operand<kA> a, Operand<kB> b, bool accumulate) {
-  MAMBA3_WGMMA_OF_T("%33, %34, p, 1, 1, %35, %36", "%65, %66, p, 1, 1, %67, %68",
-                    "l"(a.descriptor()), "l"(b.descriptor()), "n"(static_cast<int>(kA)), "n"(static_cast<int>(kB)))
+  MAMBA3_WGMMA("%32, %33", "%34, %35", "%64, %65", "%66, %67",
+               "l"(a.descriptor()), "l"(b.descriptor()), "n"(static_cast<int>(kA)), "n"(static_cast<int>(kB)))
 }
 // clang-format on
 
-#undef MAMBA3_WGMMA_OF_T
+#undef MAMBA3_WGMMA_OF_TYPE
+#undef MAMBA3_WGMMA_OF_SIZE
 #undef MAMBA3_WGMMA
 #undef MAMBA3_NEXT32
 #undef MAMBA3_FIRST32

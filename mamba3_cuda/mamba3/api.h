@@ -51,7 +51,21 @@ struct ForwardParams {
   Rows y;
 };
 
+struct BackwardParams {
+  Shape shape;
+  Inputs in;
+  Options options;
+  StateViews initial;
+  Rows dy;
+  StateViews dfinal;    // any part may be absent
+  Inputs gradients;     // compact, and shaped like `in`; absent where not wanted
+  StateViews dinitial;  // likewise
+};
+
 namespace hopper {
+
+int64_t backward_workspace_bytes(const BackwardParams& params, const Device& device);
+cudaError_t launch_backward(const BackwardParams& params, const Device& device, void* workspace, cudaStream_t stream);
 
 // `workspace` has the plan's workspace_bytes, aligned to 256.
 cudaError_t launch_forward(const ForwardParams& params, const Device& device, void* workspace, cudaStream_t stream);

@@ -46,7 +46,7 @@ std::optional<std::string> hopper_obstacle(Op op, const Shape& s, const Device& 
   if (device.major != 9 || device.minor != 0) {
     return "needs compute capability 9.0, not " + to_string(device.major) + "." + to_string(device.minor);
   }
-  if (op != Op::kForward) return op == Op::kBackward ? "has no backward kernel" : "has no step kernel";
+  if (op == Op::kStep) return "has no step kernel";
   if (s.dtype != DType::kBFloat16 && s.dtype != DType::kFloat16) return "needs bfloat16 or float16 inputs";
   if (s.d_state != 64 && s.d_state != 128) return "needs d_state 64 or 128, not " + to_string(s.d_state);
   if (s.headdim != 64 && s.headdim != 128) return "needs headdim 64 or 128, not " + to_string(s.headdim);
@@ -54,10 +54,17 @@ std::optional<std::string> hopper_obstacle(Op op, const Shape& s, const Device& 
   return std::nullopt;
 }
 
-Plan hopper_plan(const Shape& s, const Device& device) {
-  const hopper::Split split = hopper::choose_split(s, s.heads, device);
+Plan hopper_plan(Op op, const Shape& s, const Device& device) {
+  hopper::Split split;
   hopper::Arena arena;
-  hopper::take_cut_buffers(arena, s, s.heads, split);
+  if (op == Op::kForward) {
+    split = hopper::choose_split(s, s.heads, device);
+    hopper::take_cut_buffers(arena, s, s.heads, split);
+  } else {
+    const hopper::BackwardSchedule schedule = hopper::schedule_backward(s, device);
+    split = schedule.split;
+    hopper::take_backward_buffers(arena, s, schedule, {});
+  }
   std::string reason = "the hopper kernel covers this card, dtype and shape";
   if (split.cuts > 0) reason += "; long sequences are split, because whole ones would leave SMs idle";
   return {Path::kHopper, hopper::tile_tokens(s), split.cuts_per_row + 1, hopper::kSharedBytes, arena.used(), reason};
@@ -76,7 +83,7 @@ Plan plan(Op op, const Shape& shape, const Device& device, std::optional<Path> f
     throw std::invalid_argument("path='portable' cannot serve this call: this version has no portable kernels");
   }
   const auto obstacle = hopper_obstacle(op, shape, device);
-  if (!obstacle) return hopper_plan(shape, device);
+  if (!obstacle) return hopper_plan(op, shape, device);
   if (forced) throw std::invalid_argument("path='hopper' cannot serve this call: it " + *obstacle);
   return torch_plan(op, "the hopper path " + *obstacle);
 }

@@ -2,6 +2,8 @@
 #if defined(CUDA_KERNEL)
 #include <torch/csrc/stable/ops.h>
 
+#include <algorithm>
+
 #include "bindings/tensors.h"
 #include "torch_binding.h"
 
@@ -11,15 +13,13 @@ namespace {
 constexpr int kRowAlignment = 8;  // elements in the 16 bytes that TMA needs
 constexpr int kStateAlignment = 2;
 
-void align_rows(CallTensors& call) {
+// Copies the few views that the kernels cannot read in place.
+void make_readable(CallTensors& call) {
   for (OptionalTensor* rows : {&call.q, &call.k, &call.v, &call.z}) {
     if (*rows) *rows = with_aligned_rows(**rows, kRowAlignment);
   }
+  if (call.angles && call.angles->stride(1) > INT32_MAX) call.angles = compact_copy(*call.angles);
   if (call.state.ssm) call.state.ssm = with_aligned_rows(*call.state.ssm, kStateAlignment);
-}
-
-Tensor allocate_workspace(Op op, const CallTensors& call, const OnCard& card) {
-  return empty(*call.v, {mamba3::plan(op, call.shape(), card.device, Path::kHopper).workspace_bytes}, ScalarType::Byte);
 }
 
 StateTensors allocate_state(const CallTensors& call) {
@@ -31,7 +31,7 @@ StateTensors allocate_state(const CallTensors& call) {
 
 Tensor run_forward(const CallTensors& call, const Options& options, const Boundary& boundary, const OnCard& card) {
   const Shape s = call.shape();
-  const Tensor workspace = allocate_workspace(Op::kForward, call, card);
+  const Tensor workspace = empty(*call.v, {mamba3::plan(Op::kForward, s, card.device, Path::kHopper).workspace_bytes}, ScalarType::Byte);
   const Tensor y = options.keep_ranks ? empty(*call.v, {s.batch, s.seqlen, s.rank, s.heads, s.headdim})
                                       : empty(*call.v, {s.batch, s.seqlen, s.heads, s.headdim});
   const ForwardParams params{s, call.inputs(), options, boundary, rows_of(y)};
@@ -46,7 +46,7 @@ std::vector<Tensor> hopper_forward(std::vector<Tensor> tensors, int64_t present,
                                    bool return_state) {
   CallTensors call(tensors, present, cu_seqlens);
   const OnCard card(*call.v);
-  align_rows(call);
+  make_readable(call);
   const StateTensors final = return_state ? allocate_state(call) : StateTensors{};
   const Options options{interleaved, squash_angles, keep_ranks, static_cast<float>(norm_eps)};
   const Tensor y = run_forward(call, options, {.initial = call.state.views(), .final = final.views()}, card);
@@ -60,12 +60,48 @@ Tensor hopper_prefill(std::vector<Tensor> tensors, int64_t present, OptionalTens
   CallTensors call(tensors, present, cu_seqlens);
   const OnCard card(*call.v);
   call.state = {angle, ssm, k, v};
-  align_rows(call);
+  make_readable(call);
   const StateViews pool = call.state.views();
   const Options options{interleaved, squash_angles, keep_ranks, static_cast<float>(norm_eps)};
   const Tensor y = run_forward(call, options, {pool, pool, view_of<1>(slots), view_of<1>(has_state), ssm.size(0)}, card);
   if (call.state.ssm->data_ptr() != ssm.data_ptr()) torch::stable::copy_(ssm, *call.state.ssm);
   return y;
+}
+
+std::vector<Tensor> hopper_backward(std::vector<Tensor> tensors, int64_t present, OptionalTensor cu_seqlens,
+                                    bool interleaved, bool squash_angles, double norm_eps, bool keep_ranks, int64_t wanted,
+                                    Tensor dy, OptionalTensor dangle, OptionalTensor dssm, OptionalTensor dk,
+                                    OptionalTensor dv) {
+  CallTensors call(tensors, present, cu_seqlens);
+  const OnCard card(*call.v);
+  make_readable(call);
+  dy = with_aligned_rows(dy, kRowAlignment);
+  if (dssm) dssm = with_aligned_rows(*dssm, kStateAlignment);
+  if (dk) dk = compact_copy(*dk, ScalarType::Float);
+
+  CallTensors gradients = call;
+  std::vector<Tensor> results;
+  for (OptionalTensor* field : gradients.fields()) {
+    if (wanted & 1) {
+      STD_TORCH_CHECK(field->has_value(), "mamba3: a gradient is wanted for an absent input");
+      results.push_back(torch::stable::new_empty(**field, (*field)->sizes()));
+    }
+    *field = wanted & 1 ? OptionalTensor(results.back()) : std::nullopt;
+    wanted >>= 1;
+  }
+  const BackwardParams params{.shape = call.shape(),
+                              .in = call.inputs(),
+                              .options = {interleaved, squash_angles, keep_ranks, static_cast<float>(norm_eps)},
+                              .initial = call.state.views(),
+                              .dy = rows_of(dy),
+                              .dfinal = StateTensors{dangle, dssm, dk, dv}.views(),
+                              .gradients = gradients.inputs(),
+                              .dinitial = gradients.state.views()};
+  mamba3::plan(Op::kBackward, params.shape, card.device, Path::kHopper);  // throws if the kernels cannot serve
+  // Never null, which would mark an empty buffer in it as one that is not needed.
+  const Tensor workspace = empty(dy, {std::max<int64_t>(1, hopper::backward_workspace_bytes(params, card.device))}, ScalarType::Byte);
+  check_launch("backward", hopper::launch_backward(params, card.device, workspace.data_ptr(), card.stream));
+  return results;
 }
 
 }  // namespace mamba3::bindings

@@ -41,11 +41,14 @@ bool has_aligned_rows(const Tensor& tensor, int elements) {
   return strides.back() == 1 && reinterpret_cast<uintptr_t>(tensor.data_ptr()) % (elements * tensor.element_size()) == 0;
 }
 
-Tensor with_aligned_rows(const Tensor& tensor, int elements) {
-  if (has_aligned_rows(tensor, elements)) return tensor;
-  Tensor copy = torch::stable::new_empty(tensor, tensor.sizes());
+Tensor compact_copy(const Tensor& tensor, std::optional<ScalarType> dtype) {
+  Tensor copy = torch::stable::new_empty(tensor, tensor.sizes(), dtype);
   torch::stable::copy_(copy, tensor);
   return copy;
+}
+
+Tensor with_aligned_rows(const Tensor& tensor, int elements) {
+  return has_aligned_rows(tensor, elements) ? tensor : compact_copy(tensor);
 }
 
 Tensor empty(const Tensor& like, const std::vector<int64_t>& sizes, std::optional<ScalarType> dtype) {
@@ -58,11 +61,14 @@ CallTensors::CallTensors(const std::vector<Tensor>& tensors, int64_t present, Op
   STD_TORCH_CHECK((present & kRequired) == kRequired && std::popcount<uint64_t>(present) == std::ssize(tensors),
                   "mamba3: `present` does not describe `tensors`");
   auto next = tensors.begin();
-  for (OptionalTensor* field : {&q, &k, &v, &adt, &dt, &trap, &q_bias, &k_bias, &angles, &mimo_v, &mimo_z, &mimo_o, &z,
-                                &D, &norm_weight, &state.angle, &state.ssm, &state.k, &state.v}) {
+  for (OptionalTensor* field : fields()) {
     if (present & 1) *field = *next++;
     present >>= 1;
   }
+}
+
+std::array<OptionalTensor*, 19> CallTensors::fields() {
+  return {&q, &k, &v, &adt, &dt, &trap, &q_bias, &k_bias, &angles, &mimo_v, &mimo_z, &mimo_o, &z, &D, &norm_weight, &state.angle, &state.ssm, &state.k, &state.v};
 }
 
 Shape CallTensors::shape() const {

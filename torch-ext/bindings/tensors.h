@@ -4,6 +4,7 @@
 #include <torch/csrc/stable/accelerator.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <array>
 #include <optional>
 #include <vector>
 
@@ -32,6 +33,8 @@ Rows rows_of(const OptionalTensor& tensor);
 // Whether the last axis is dense, and each row starts at a multiple of `elements`.
 bool has_aligned_rows(const Tensor& tensor, int elements);
 
+Tensor compact_copy(const Tensor& tensor, std::optional<ScalarType> dtype = std::nullopt);
+
 // The tensor itself if its rows are aligned, and otherwise a compact copy.
 Tensor with_aligned_rows(const Tensor& tensor, int elements);
 
@@ -52,6 +55,7 @@ struct CallTensors {
   // `tensors` holds the fields whose bits are set in `present`.
   CallTensors(const std::vector<Tensor>& tensors, int64_t present, OptionalTensor cu_seqlens);
 
+  std::array<OptionalTensor*, 19> fields();
   Shape shape() const;
   Inputs inputs() const;
 };

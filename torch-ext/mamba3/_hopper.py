@@ -6,9 +6,9 @@ from typing import Any, Optional
 import torch
 from torch import Tensor
 
-from ._inputs import Inputs, Options
+from ._inputs import Inputs, Options, output_layout
 from ._ops import add_op_namespace_prefix, ops
-from ._packing import STATE_COUNT, fake_outputs, mask_of, pack, spread
+from ._packing import INPUT_COUNT, STATE_COUNT, fake_outputs, mask_of, pack, spread, unpack
 from ._state import State
 
 
@@ -38,7 +38,12 @@ def backward(
     initial_state: Optional[State],
     cu_seqlens: Optional[Tensor],
 ) -> tuple[Inputs, Optional[State]]:
-    raise NotImplementedError
+    tensors, present = pack(inputs, initial_state)
+    with torch.no_grad():
+        gradients = ops.hopper_backward(
+            tensors, present, cu_seqlens, *options, present, dy, *(dstate or [None] * STATE_COUNT)
+        )
+    return unpack(gradients, present)
 
 
 @torch.library.register_fake(add_op_namespace_prefix("hopper_forward"))
@@ -46,6 +51,13 @@ def _forward_fake(tensors: list[Tensor], present: int, cu_seqlens: Optional[Tens
     *options, return_state = settings
     outputs = fake_outputs(tensors, present, cu_seqlens, Options(*options))
     return outputs if return_state else outputs[:1]
+
+
+@torch.library.register_fake(add_op_namespace_prefix("hopper_backward"))
+def _backward_fake(tensors: list[Tensor], present: int, cu_seqlens: Optional[Tensor], *rest: Any) -> list[Tensor]:
+    wanted = rest[len(Options._fields)]
+    fields = spread(tensors, present, INPUT_COUNT + STATE_COUNT)
+    return [field.new_empty(field.shape) for index, field in enumerate(fields) if wanted >> index & 1]
 
 
 @torch.library.register_fake(add_op_namespace_prefix("hopper_prefill"))
@@ -61,10 +73,21 @@ def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 def _differentiate(ctx: Any, doutputs: list[Optional[Tensor]]) -> tuple[Any, ...]:
     cu_seqlens, *tensors = ctx.saved_tensors
-    wanted = list(ctx.needs_input_grad[0])
-    doutputs = [*doutputs, *[None] * STATE_COUNT][: 1 + STATE_COUNT]
-    gradients = ops.torch_backward(doutputs, wanted, tensors, ctx.present, cu_seqlens, None, *ctx.options)
-    return (spread(gradients, mask_of(wanted), len(wanted)), *[None] * 7)
+    dy, *dstate = doutputs
+    if dy is None:
+        inputs, _ = unpack(tensors, ctx.present)
+        dy = inputs.v.new_zeros(output_layout(inputs, Options(*ctx.options))[1])
+    needed = ctx.needs_input_grad[0]
+    wanted = mask_of(spread(needed, ctx.present, INPUT_COUNT + STATE_COUNT))
+    gradients = ops.hopper_backward(
+        tensors, ctx.present, cu_seqlens, *ctx.options, wanted, dy, *(dstate or [None] * STATE_COUNT)
+    )
+    return spread(gradients, mask_of(needed), len(needed)), None, None, *[None] * len(ctx.options), None
+
+
+def _refuse_second_derivative(ctx: Any, *dgradients: Any) -> None:
+    raise RuntimeError('mamba3: the hopper kernels have no second derivative; path="torch" has one')
 
 
 torch.library.register_autograd(add_op_namespace_prefix("hopper_forward"), _differentiate, setup_context=_save_inputs)
+torch.library.register_autograd(add_op_namespace_prefix("hopper_backward"), _refuse_second_derivative)

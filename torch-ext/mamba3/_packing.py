@@ -16,9 +16,9 @@ def mask_of(flags: Sequence[bool]) -> int:
     return sum([1 << index for index, flag in enumerate(flags) if flag])
 
 
-def spread(tensors: Sequence[Tensor], mask: int, count: int) -> list[Any]:
-    """`count` fields: the tensors where the mask has a bit, and None elsewhere."""
-    remaining = iter(tensors)
+def spread(values: Sequence[Any], mask: int, count: int) -> list[Any]:
+    """`count` fields: the values where the mask has a bit, and None elsewhere."""
+    remaining = iter(values)
     return [next(remaining) if mask >> index & 1 else None for index in range(count)]
 
 

@@ -19,21 +19,22 @@ constexpr int angle_blocks(const Shape& shape) { return shape.angles > kBlockAng
 
 template <int kTokens>
 struct alignas(16) TokenScalars {
-  float cs[kTokens], w[kTokens], gamma[kTokens];
+  float dt[kTokens], cs[kTokens], w[kTokens], gamma[kTokens];
   float from_start[kTokens];  // exp2(cs_t); the last is the decay over the whole tile
-  float to_end[kTokens];      // exp2(cs_last - cs_t)
+  float to_end[kTokens];      // exp2(cs_last - cs_t) w_t
 };
 
 // (cos, sin) as float16, whose 11 bits are as many as any operand has.
-template <int kTokens, int kPitch = kBlockAngles>
+template <int kTokens>
 struct alignas(16) Turns {
-  uint32_t pairs[kTokens][kPitch];
+  uint32_t pairs[kTokens][kBlockAngles];
 };
 
 // What the warps tell each other.
-struct ClockTotals {
+struct alignas(16) ClockTotals {
   float phase[2][4][kBlockAngles];
   float decay[2][4];
+  float dt[4][32];  // only a warp's own lanes
 };
 
 // The tokens that one head sees from a tile's first to the end of the sequence.
@@ -41,73 +42,116 @@ struct Stretch {
   int row, head, token, remaining;
 };
 
+// A place in a side input, which moves by the same distance at every step.
+class Walker {
+ public:
+  template <int kDims>
+  __device__ __forceinline__ Walker(const View<kDims>& view, int64_t offset, int64_t step)
+      : shift_(view.element == Element::kFloat32 ? 2 : 1),
+        place_(static_cast<const char*>(view.data) + (offset << shift_)),
+        step_(step << shift_) {}
+
+  __device__ __forceinline__ void advance() { place_ += step_; }
+  __device__ __forceinline__ bool wide() const { return shift_ == 2; }
+  __device__ __forceinline__ const char* place(int steps_back) const { return place_ - steps_back * step_; }
+
+  __device__ __forceinline__ uint32_t fetch(bool wanted) const {
+    return ptx::load_global_if<uint16_t>(wanted && !wide(), place_, ptx::load_global_if<uint32_t>(wanted && wide(), place_, 0));
+  }
+
+ private:
+  int shift_;
+  const char* place_;
+  int64_t step_;
+};
+
 template <class T, int kTokens>
 class Clock {
  public:
   static constexpr int kOwn = kTokens / 4;
 
-  __device__ __forceinline__ Clock(const Shape& shape, const Inputs& in, const Options& options, ClockTotals& totals,
-                                   int barrier)
-      : shape_(shape), in_(in), options_(options), totals_(totals), barrier_(barrier) {}
+  struct Rates {
+    float of[kOwn];
+  };
 
-  // The fetches only start the loads, which the next `begin_tile` or `sum_phases` will use. Past the end of the
-  // sequence all inputs are zero, so that those tokens neither decay, turn nor add.
-  __device__ __forceinline__ void fetch_steps(const Stretch& s) {
-    const int token = kOwn * at_.warp + at_.lane;
-    raw_adt_ = raw_dt_ = raw_trap_ = 0;
-    if (at_.lane <= kOwn && token < s.remaining) {
-      raw_adt_ = fetch<T>(in_.adt, in_.adt.offset(s.row, s.head, s.token + token));
-      raw_dt_ = fetch<T>(in_.dt, in_.dt.offset(s.row, s.head, s.token + token));
-      raw_trap_ = fetch<T>(in_.trap, in_.trap.offset(s.row, s.head, s.token + token));
-    }
+  // Each `advance` moves on from `first` by `heads` and `tokens`.
+  __device__ __forceinline__ Clock(const Shape& shape, const Inputs& in, const Options& options, const Stretch& first,
+                                   int heads, int tokens, ClockTotals& totals, int barrier, const Place& at)
+      : shape_(shape),
+        in_(in),
+        options_(options),
+        totals_(totals),
+        barrier_(barrier),
+        at_(at),
+        own_token_(kOwn * at.warp + at.lane),
+        adt_(walker(in.adt, first, heads, tokens)),
+        dt_(walker(in.dt, first, heads, tokens)),
+        trap_(walker(in.trap, first, heads, tokens)),
+        angles_(in.angles, in.angles.offset(first.row, first.token + kOwn * at.warp, first.head, at.lane),
+                in.angles.offset(0, tokens, heads)) {
+#pragma unroll
+    for (int warp = 0; warp < 3; ++warp) is_earlier_[warp] = __uint_as_float(kept(__float_as_uint(warp < at.warp)));
   }
 
-  __device__ __forceinline__ void fetch_angles(const Stretch& s, int block) {
-    const int angle = kBlockAngles * block + at_.lane;
-    const int count = angle < shape_.angles ? s.remaining - kOwn * at_.warp : 0;
-    const int64_t first = in_.angles.offset(s.row, s.token + kOwn * at_.warp, s.head, angle);
-    const auto fetch_from = [&](const auto* from) {
-      if (count >= kOwn) {
+  __device__ __forceinline__ void advance() { adt_.advance(), dt_.advance(), trap_.advance(), angles_.advance(); }
+
+  // The fetches only start the loads, which the next `begin_tile` or `rates` will use. Past the end of the
+  // sequence all inputs are zero, so that those tokens neither decay, turn nor add.
+  __device__ __forceinline__ void fetch_steps(int remaining) {
+    const bool wanted = at_.lane <= kOwn && own_token_ < remaining;
+    raw_adt_ = adt_.fetch(wanted), raw_dt_ = dt_.fetch(wanted), raw_trap_ = trap_.fetch(wanted);
+  }
+
+  __device__ __forceinline__ void fetch_angles(int remaining, int block, int steps_back = 0) {
+    const int count = kBlockAngles * block + at_.lane < shape_.angles ? remaining - kOwn * at_.warp : 0;
+    const auto fetch_as = [&]<class Bits>(Bits, bool whole) {
+      const char* first = angles_.place(steps_back) + kBlockAngles * block * in_.angles.stride[3] * sizeof(Bits);
+      const uint32_t pitch = in_.angles.stride[1];
 #pragma unroll
-        for (int i = 0; i < kOwn; ++i, from += in_.angles.stride[1]) raw_angles_[i] = *from;
-      } else {
-#pragma unroll
-        for (int i = 0; i < kOwn; ++i, from += in_.angles.stride[1]) raw_angles_[i] = i < count ? *from : 0;
+      for (int i = 0; i < kOwn; ++i) {
+        raw_angles_[i] = ptx::load_global_if<Bits>((whole ? 0 : i) < count, ptx::displace(first, pitch, i * sizeof(Bits)), 0);
       }
     };
-    if (in_.angles.element == Element::kFloat32) {
-      fetch_from(static_cast<const uint32_t*>(in_.angles.data) + first);
+    if (angles_.wide()) [[unlikely]] {
+      fetch_as(uint32_t{}, false);
+    } else if (remaining < kTokens) [[unlikely]] {
+      fetch_as(uint16_t{}, false);
     } else {
-      fetch_from(static_cast<const uint16_t*>(in_.angles.data) + first);
+      fetch_as(uint16_t{}, true);
     }
   }
 
   __device__ __forceinline__ void begin_tile() {
-    dt_ = decode<T>(in_.dt, raw_dt_);
-    gamma_ = sigmoid(decode<T>(in_.trap, raw_trap_)) * dt_;
-    w_ = gamma_ + __shfl_down_sync(kAllLanes, dt_ - gamma_, 1);
+    const float dt = decode<T>(in_.dt, raw_dt_);
+    totals_.dt[at_.warp][at_.lane] = dt;
+    gamma_ = sigmoid(decode<T>(in_.trap, raw_trap_)) * dt;
+    w_ = gamma_ + __shfl_down_sync(kAllLanes, dt - gamma_, 1);
     cs_ = log_decay(decode<T>(in_.adt, raw_adt_));
 #pragma unroll
-    for (int distance = 1; distance < kOwn; distance *= 2) {
-      const float earlier = __shfl_up_sync(kAllLanes, cs_, distance);
-      if (at_.lane >= distance) cs_ += earlier;
-    }
+    for (int distance = 1; distance < kOwn; distance *= 2) cs_ = ptx::add_lane_below(cs_, distance);
+    __syncwarp();
   }
 
-  // Sums the fetched block of angles over this warp's tokens.
-  __device__ __forceinline__ void sum_phases() {
-    const auto sum_with = [&](auto rate) {
-      float sum = 0;
+  // Of the fetched block of angles, in turns per unit of dt.
+  __device__ __forceinline__ Rates rates() const {
+    Rates rates;
 #pragma unroll
-      for (int i = 0; i < kOwn; ++i) {
-        phases_[i] = sum = fmaf(rate(decode<T>(in_.angles, raw_angles_[i])), __shfl_sync(kAllLanes, dt_, i), sum);
-      }
-    };
-    if (options_.squash_angles) {
-      sum_with([](float angle) { return squashed_rate(angle); });
+    for (int i = 0; i < kOwn; ++i) rates.of[i] = decode<T>(in_.angles, raw_angles_[i]);
+    if (options_.squash_angles) [[likely]] {
+#pragma unroll
+      for (float& rate : rates.of) rate = squashed_rate(rate);
     } else {
-      sum_with([](float angle) { return plain_rate(angle); });
+#pragma unroll
+      for (float& rate : rates.of) rate = plain_rate(rate);
     }
+    return rates;
+  }
+
+  // Sums a block of phases over this warp's tokens.
+  __device__ __forceinline__ void sum_phases(const Rates& rates) {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) phases_[i] = sum = fmaf(rates.of[i], totals_.dt[at_.warp][i], sum);
   }
 
   // Joins the warps' sums. Takes the phase at the tile's start and returns the phase at its end.
@@ -116,49 +160,57 @@ class Clock {
     totals_.phase[side_][at_.warp][at_.lane] = phases_[kOwn - 1];
     if (at_.lane == kOwn - 1) totals_.decay[side_][at_.warp] = cs_;
     ptx::sync_threads(barrier_, kGroupThreads);
-    tile_decay_ = 0;
+    earlier_phase_ = start, earlier_decay_ = tile_decay_ = 0;
 #pragma unroll
     for (int warp = 0; warp < 4; ++warp) {
-      if (warp == at_.warp) earlier_phase_ = start, earlier_decay_ = tile_decay_;
-      start += totals_.phase[side_][warp][at_.lane];
-      tile_decay_ += totals_.decay[side_][warp];
+      const float phase = totals_.phase[side_][warp][at_.lane], decay = totals_.decay[side_][warp];
+      start += phase, tile_decay_ += decay;
+      if (warp < 3) earlier_phase_ += is_earlier_[warp] * phase, earlier_decay_ += is_earlier_[warp] * decay;
     }
     return wrap(start);
   }
 
-  template <int kPitch>
-  __device__ __forceinline__ void write(Turns<kTokens, kPitch>& turns) const {
+  // This lane's angle goes to `column` for even tokens, and to `odd_column` for odd ones.
+  __device__ __forceinline__ void write(Turns<kTokens>& turns, uint32_t column, uint32_t odd_column) const {
     const float earlier = wrap(earlier_phase_) * kTwoPi;
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
       const float angle = fmaf(phases_[i], kTwoPi, earlier);
-      turns.pairs[kOwn * at_.warp + i][at_.lane] = pack<f16>(__cosf(angle), __sinf(angle));
+      turns.pairs[kOwn * at_.warp + i][i % 2 ? odd_column : column] = pack<f16>(__cosf(angle), __sinf(angle));
     }
   }
 
   __device__ __forceinline__ void write(TokenScalars<kTokens>& scalars) const {
     if (at_.lane >= kOwn) return;
-    const int token = kOwn * at_.warp + at_.lane;
+    const int token = own_token_;
     const float cs = earlier_decay_ + cs_;
+    scalars.dt[token] = totals_.dt[at_.warp][at_.lane];
     scalars.cs[token] = cs;
     scalars.w[token] = w_;
     scalars.gamma[token] = gamma_;
     scalars.from_start[token] = ptx::exp2(cs);
-    scalars.to_end[token] = ptx::exp2(tile_decay_ - cs);
+    scalars.to_end[token] = ptx::exp2(tile_decay_ - cs) * w_;
   }
 
   __device__ __forceinline__ float tile_decay() const { return tile_decay_; }
 
  private:
+  __device__ __forceinline__ Walker walker(const View<3>& view, const Stretch& first, int heads, int tokens) const {
+    return {view, view.offset(first.row, first.head, first.token + own_token_), view.offset(0, heads, tokens)};
+  }
+
   const Shape& shape_;
   const Inputs& in_;
   const Options& options_;
   ClockTotals& totals_;
   const int barrier_;
   const Place at_;
+  const int own_token_;
+  Walker adt_, dt_, trap_, angles_;
+  float is_earlier_[3];  // 1 for the warps before this one
   int side_ = 0;
   uint32_t raw_adt_, raw_dt_, raw_trap_, raw_angles_[kOwn];
-  float dt_, gamma_, w_, cs_, phases_[kOwn];  // the sums start at this warp's first token
+  float gamma_, w_, cs_, phases_[kOwn];  // the sums start at this warp's first token
   float earlier_phase_, earlier_decay_, tile_decay_;
 };
 

@@ -1,48 +1,111 @@
 // The causal mask of a tile, for query token t and key token s:
 //
 //   M[t, s] = exp2(cs_t - cs_s) w_s  if s < t,        gamma_t  if s = t,        0  if s > t
+//
+// It applies to accumulators whose rows are queries, in blocks of 16 columns: eight elements to a thread.
 #pragma once
 
 #include "mamba3/hopper/clock.cuh"
 
 namespace mamba3::hopper {
 
-// A thread's part of M, in the layout of an accumulator whose rows are queries. It repeats for every rank, so the entry
-// for accumulator element i is mask[i % (kTokens / 2)].
+struct MaskBlock {
+  float earlier[8];  // exp2(cs_t - cs_s) where s < t, and otherwise 0
+  float full[8];     // M
+  float w[4];        // of the columns
+  bool same[8];      // s = t
+};
+
 template <int kTokens>
-__device__ __forceinline__ void causal_mask(float (&mask)[kTokens / 2], const TokenScalars<kTokens>& scalars,
-                                            const Place& at) {
-  const int rows[2] = {(16 * at.warp + at.g) % kTokens, (16 * at.warp + at.g + 8) % kTokens};
-  const float row_cs[2] = {scalars.cs[rows[0]], scalars.cs[rows[1]]};
-  const float gamma[2] = {scalars.gamma[rows[0]], scalars.gamma[rows[1]]};
-  const auto fill_octet = [&](int j, bool near_diagonal) {
-    const int column = 8 * j + 2 * at.c;
-    const float2 cs = load_pair(scalars.cs + column), w = load_pair(scalars.w + column);
+class Mask {
+ public:
+  // Blocks of distinct tokens. With more than one rank, the columns go through them again and again.
+  static constexpr int kBlocks = kTokens < 16 ? 1 : kTokens / 16;
+
+  __device__ __forceinline__ Mask(const TokenScalars<kTokens>& scalars, const Place& at) : scalars_(scalars), at_(at) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int h = i / 2, e = i % 2;
-      const int distance = kTokens < kRows ? rows[h] - column - e : at.g - 2 * at.c + 8 * (h - j % 2) - e;
-      const float earlier = ptx::exp2(row_cs[h] - (e ? cs.y : cs.x)) * (e ? w.y : w.x);
-      mask[4 * j + i] = !near_diagonal || distance > 0 ? earlier : distance == 0 ? gamma[h] : 0.f;
-    }
-  };
-  if constexpr (kTokens < kRows) {
-#pragma unroll
-    for (int j = 0; j < kTokens / 8; ++j) fill_octet(j, true);
-  } else {
-    // At rank 1, only one block of 16 columns meets a warp's part of the diagonal.
-#pragma unroll
-    for (int block = 0; block < 4; ++block) {
-      if (block < at.warp) {
-        fill_octet(2 * block, false), fill_octet(2 * block + 1, false);
-      } else if (block == at.warp) {
-        fill_octet(2 * block, true), fill_octet(2 * block + 1, true);
-      } else {
-#pragma unroll
-        for (int i = 0; i < 8; ++i) mask[8 * block + i] = 0;
-      }
+    for (int h = 0; h < 2; ++h) {
+      const uint32_t token = 16 * diagonal() + (8 * h) % kTokens + at.g;
+      cs_[h] = scalars.cs[token], gamma_[h] = scalars.gamma[token];
     }
   }
+
+  // The block that has the same tokens as this warp's rows. Those before it have earlier ones; M is 0 after it.
+  __device__ __forceinline__ uint32_t diagonal() const { return at_.warp % kBlocks; }
+
+  template <bool kOnDiagonal>
+  __device__ __forceinline__ MaskBlock block(uint32_t index) const {
+    MaskBlock mask;
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+      const uint32_t column = 16 * index + (8 * j) % kTokens + 2 * at_.c;
+      const float2 cs = load_pair(scalars_.cs + column), w = load_pair(scalars_.w + column);
+      mask.w[2 * j] = w.x, mask.w[2 * j + 1] = w.y;
+#pragma unroll
+      for (int i = 4 * j; i < 4 * j + 4; ++i) {
+        const int h = i / 2 % 2, e = i % 2, octets_apart = !kOnDiagonal ? 1 : kTokens == 8 ? 0 : h - j;
+        const bool earlier = octets_apart == 0 ? 2 * at_.c + e < at_.g : octets_apart > 0;
+        mask.same[i] = octets_apart == 0 && 2 * at_.c + e == at_.g;
+        mask.earlier[i] = earlier ? ptx::exp2(cs_[h] - (e ? cs.y : cs.x)) : 0.f;
+        mask.full[i] = mask.same[i] ? gamma_[h] : octets_apart < 0 ? 0.f : mask.earlier[i] * (e ? w.y : w.x);
+      }
+    }
+    return mask;
+  }
+
+  // Calls visit(first, index, mask, eight elements of each accumulator) for each block first + index in which M is
+  // not all zero. The diagonal is a different block for each warp, and is picked out so that its code is there once.
+  template <class Visit, class... Accumulator>
+  __device__ __forceinline__ void for_each_block(Visit visit, const Accumulator&... accumulators) const {
+#pragma unroll
+    for (int index = 0; index < kBlocks - 1; ++index) {
+      if (index >= diagonal()) break;
+      const MaskBlock mask = block<false>(index);
+#pragma unroll
+      for (int first = 0; first < 4; first += kBlocks) visit(first, index, mask, pick_block<1>(accumulators, first + index)...);
+    }
+    const MaskBlock mask = block<true>(diagonal());
+#pragma unroll
+    for (int first = 0; first < 4; first += kBlocks) visit(first, diagonal(), mask, pick_block<kBlocks>(accumulators, first)...);
+  }
+
+ private:
+  struct Eight {
+    float values[8];
+    __device__ __forceinline__ float operator[](int i) const { return values[i]; }
+  };
+
+  // Of kChoices blocks from `first` on, the diagonal one.
+  template <int kChoices>
+  __device__ __forceinline__ Eight pick_block(const float (&accumulator)[32], int first) const {
+    Eight picked;
+#pragma unroll
+    for (int i = 0; i < 8 * kChoices; ++i) {
+      picked.values[i % 8] = i < 8 || i / 8 == at_.thread / 32 % kBlocks ? accumulator[8 * first + i] : picked.values[i % 8];
+    }
+    return picked;
+  }
+
+  const TokenScalars<kTokens>& scalars_;
+  const Place& at_;
+  float cs_[2], gamma_[2];
+};
+
+// Writes block `index` of a masked accumulator.
+template <class T, class Eight>
+__device__ __forceinline__ void store_masked(Tile<kRows>& tile, uint32_t fragment, uint32_t index, const MaskBlock& mask,
+                                             const Eight& values) {
+  uint32_t words[4];
+#pragma unroll
+  for (int i = 0; i < 8; i += 2) words[i / 2] = pack<T>(values[i] * mask.full[i], values[i + 1] * mask.full[i + 1]);
+  ptx::store_matrices<false>(tile.at_block(fragment, index), words);
+}
+
+// For the blocks in which M is zero, which for_each_block leaves out.
+__device__ __forceinline__ void clear(Tile<kRows>& tile, uint32_t fragment) {
+  const uint32_t zeros[4] = {};
+#pragma unroll
+  for (int index = 0; index < 4; ++index) ptx::store_matrices<false>(tile.at_block(fragment, index), zeros);
 }
 
 }  // namespace mamba3::hopper

@@ -11,6 +11,9 @@ constexpr double kSummaryCost = 0.55;  // of one summarised tile
 constexpr int kSplitCost = 10;         // of two more launches, and of filling the pipeline again
 constexpr int kShortestSegment = 8;
 
+constexpr double kChunkCost = 3;  // of starting and ending a block of the gradient kernel, in heads
+constexpr double kRecordBudget = 1 << 30;
+
 }  // namespace
 
 Split choose_split(const Shape& shape, int heads, const Device& device) {
@@ -35,6 +38,60 @@ CutBuffers take_cut_buffers(Arena& arena, const Shape& shape, int heads, const S
   const int64_t count = int64_t{split.cuts} * heads * slices(shape);
   return {arena.take<float>(count * kChannels * shape.d_state), arena.take<float>(count * kMaxAngles),
           arena.take<float>(count * kMaxAngles), arena.take<float>(count)};
+}
+
+BackwardSchedule schedule_backward(const Shape& shape, const Device& device) {
+  const int tokens = tile_tokens(shape), group_heads = shape.heads / shape.groups;
+  const int64_t tiles = shape.packed ? shape.sequences + shape.seqlen / tokens
+                                     : shape.batch * ceil_div<int64_t>(shape.seqlen, tokens);
+  const double all_records = double(tiles) * shape.heads * slices(shape) * record_bytes(shape.d_state);
+  const int rounds = all_records > kRecordBudget && shape.heads > 1 ? 2 : 1;
+
+  // Short chunks fill the card, and long ones leave fewer sums to store and add.
+  BackwardSchedule best{.tiles = tiles};
+  double least_time = INFINITY;
+  for (int per_group = ceil_div(rounds, shape.groups); per_group <= std::min(group_heads, device.sm_count); ++per_group) {
+    const int chunks = per_group * shape.groups, round_chunks = ceil_div(chunks, rounds);
+    const int64_t waves = ceil_div<int64_t>(tiles * round_chunks * slices(shape), device.sm_count);
+    const double time = waves * (ceil_div(group_heads, per_group) + kChunkCost);
+    if (time < least_time * 0.97) least_time = time, best.chunks = chunks, best.round_chunks = round_chunks;
+  }
+  const int first_round = best.first_head(shape, best.round_chunks);
+  best.round_heads = std::max(first_round, shape.heads - first_round);
+  best.split = choose_split(shape, best.round_heads, device);
+  return best;
+}
+
+BackwardBuffers take_backward_buffers(Arena& arena, const Shape& shape, const BackwardSchedule& schedule,
+                                      const BackwardNeeds& needs) {
+  const int64_t H = shape.heads, R = shape.rank, P = shape.headdim, N = shape.d_state;
+  const int64_t tokens = shape.batch * shape.seqlen, states = shape.sequences * H;
+  const int64_t strands = H * slices(shape), parts = int64_t{schedule.chunks} * slices(shape);
+  const int64_t records = schedule.tiles * schedule.round_heads * slices(shape);
+  const auto floats = [&](bool needed, int64_t count) { return needed ? arena.take<float>(count) : nullptr; };
+  BackwardBuffers buffers{
+      .cuts = take_cut_buffers(arena, shape, schedule.round_heads, schedule.split),
+      .records = {arena.take<char>(records * record_bytes(N)), arena.take<float>(records * kMaxAngles)},
+      .weights = floats(needs.gradient_kernel, strands * weight_count(R, N)),
+      .key_sums = floats(needs.keys, parts * 2 * tokens * R * N),
+      .bias_sums = floats(needs.biases, schedule.tiles * strands * 2 * bias_parts(R) * N),
+      .token_sums = floats(needs.gradient_kernel, kTokenGradients * tokens * strands),
+      .final_ssm = floats(needs.final_state, states * P * N),
+      .final_k = floats(needs.final_state, states * R * N),
+      .final_v = floats(needs.final_state, states * P),
+      .initial_dssm = floats(needs.initial_state, states * P * N),
+      .angle_offsets = floats(needs.final_state, states * kMaxAngles),
+      .first_rest = floats(needs.initial_state, states),
+      .zeroed = arena.take<float>(0),
+  };
+  const int64_t before_zeroed = arena.used(), items = shape.sequences + schedule.split.cuts;
+  const auto sums = [&](bool needed, int64_t ranks) {
+    return View<4>{floats(needed, items * H * ranks * P), {H * ranks * P, ranks * P, P, 1}};
+  };
+  buffers.angle_sums = floats(needs.angles, (needs.angles_per_head ? strands : parts) * tokens * shape.angles);
+  buffers.channel_sums = {sums(needs.mimo_v, R), sums(needs.mimo_z, R), sums(needs.out, R), sums(needs.skip, 1)};
+  buffers.zeroed_count = (arena.used() - before_zeroed) / sizeof(float);
+  return buffers;
 }
 
 }  // namespace mamba3::hopper

@@ -57,4 +57,73 @@ struct CutBuffers {
 
 CutBuffers take_cut_buffers(Arena& arena, const Shape& shape, int heads, const Split& split);
 
+constexpr int record_bytes(int d_state) { return 2 * kChannels * (2 * d_state + kRows); }
+
+// What the backward's sweeps leave for its gradient kernel. Indexed by tile, then strand.
+struct Records {
+  char* tiles;    // a TileRecord each
+  float* phases;  // kMaxAngles each, at the tile's start
+};
+
+// Gradients of the weights per channel, still to be summed over work items: (items, H, R, P).
+struct ChannelSums {
+  View<4> mimo_v, mimo_z;
+  View<4> out;   // of the product of mimo_o and norm_weight
+  View<4> skip;  // of D; R is 1
+};
+
+// Which parts of the backward a call needs.
+struct BackwardNeeds {
+  bool keys = true, biases = true, angles = true;
+  bool gradient_kernel = true;  // for any of those, or for adt, dt or trap
+  bool mimo_v = true, mimo_z = true, out = true, skip = true;
+  bool angles_per_head = false;
+  bool initial_state = false;  // is given
+  bool final_state = false;    // has a gradient
+};
+
+// A block of the gradient kernel sums dq and dk over a chunk of heads of one group. To bound the records, a large call takes
+// its chunks in two rounds.
+struct BackwardSchedule {
+  int64_t tiles;  // for packed sequences an upper bound
+  int chunks, round_chunks;
+  int round_heads;  // the most that a round has
+  Split split;
+
+  constexpr int first_head(const Shape& shape, int chunk) const { return int64_t{chunk} * shape.heads / chunks; }
+};
+
+BackwardSchedule schedule_backward(const Shape& shape, const Device& device);
+
+// Floats in a strand's weights: the two biases and mimo_v.
+constexpr int weight_count(int rank, int d_state) { return rank * (2 * d_state + kChannels); }
+// A tile's bias gradient comes in a part for each rank or each warp, whichever are more.
+constexpr int bias_parts(int rank) { return rank > 4 ? rank : 4; }
+
+// Gradients of a token's scalars, as the gradient kernel leaves them.
+enum TokenGradient { kOfAdt, kOfGamma, kOfRest, kOfPhaseStep, kTokenGradients };  // rest = dt - gamma
+
+// A null buffer is not needed. "Part" is a chunk and a slice.
+struct BackwardBuffers {
+  CutBuffers cuts;
+  Records records;
+  float* weights;         // (H, slices, weight_count)
+  float* key_sums;        // (parts, q or k, B, S, R, N)
+  float* bias_sums;       // (tiles, H, slices, q or k, bias_parts, N)
+  float* token_sums;      // (kTokenGradients, slices, B, H, S)
+  float* final_ssm;       // (n, H, P, N)
+  float* final_k;         // (n, R, H, N)
+  float* final_v;         // (n, H, P)
+  float* initial_dssm;    // (n, H, P, N)
+  float* angle_offsets;   // (n, H, kMaxAngles): what the final state adds to the gradient of every phase
+  float* first_rest;      // (n, H): the gradient of the first token's `rest`
+  float* zeroed;          // covers those below
+  int64_t zeroed_count;
+  float* angle_sums;      // (parts, or strands if the angles are per head, B, S, A)
+  ChannelSums channel_sums;
+};
+
+BackwardBuffers take_backward_buffers(Arena& arena, const Shape& shape, const BackwardSchedule& schedule,
+                                      const BackwardNeeds& needs);
+
 }  // namespace mamba3::hopper

@@ -74,16 +74,20 @@ const void* sweep_kernel_of(const Shape& shape) {
 
 }  // namespace
 
-cudaError_t launch_sweep(Pass pass, SweepParams p, cudaStream_t stream) {
+cudaError_t launch_sweep(Pass pass, SweepParams& p, cudaStream_t stream) {
   const Shape& shape = p.shape;
   const RowSizes keys{shape.rank, shape.groups, shape.d_state}, values{1, shape.heads, shape.headdim};
+  const RowSizes y{p.options.keep_ranks ? shape.rank : 1, shape.heads, shape.headdim};
   MAMBA3_TRY(describe_rows(p.q_map, p.in.q, shape, keys));
   MAMBA3_TRY(describe_rows(p.k_map, p.in.k, shape, keys));
   MAMBA3_TRY(describe_rows(p.v_map, p.in.v, shape, values));
   MAMBA3_TRY(describe_rows(p.z_map, p.in.z, shape, values));
-  MAMBA3_TRY(describe_rows(p.dy_map, p.dy, shape, {p.options.keep_ranks ? shape.rank : 1, shape.heads, shape.headdim}));
+  MAMBA3_TRY(describe_rows(p.dy_map, p.dy, shape, y));
+  MAMBA3_TRY(describe_rows(p.out_map, p.out, shape, pass == Pass::kForward ? y : values));
 
-  const void* kernel = sweep_kernel_of<Pass::kForward>(shape);
+  const void* kernel = pass == Pass::kForward  ? sweep_kernel_of<Pass::kForward>(shape)
+                       : pass == Pass::kReplay ? sweep_kernel_of<Pass::kReplay>(shape)
+                                               : sweep_kernel_of<Pass::kAdjoint>(shape);
   const int64_t strands = int64_t{p.heads} * slices(shape);
   const auto sweep = [&](int64_t items, bool after_chain) {
     p.after_chain = after_chain;
@@ -102,16 +106,15 @@ cudaError_t launch_forward(const ForwardParams& params, const Device& device, vo
   const Shape& shape = params.shape;
   const Split split = choose_split(shape, shape.heads, device);
   Arena arena(workspace);
-  return launch_sweep(Pass::kForward,
-                      {.shape = shape,
+  SweepParams sweep{.shape = shape,
                        .in = params.in,
                        .options = params.options,
                        .boundary = params.boundary,
                        .out = params.y,
                        .heads = shape.heads,
                        .split = split,
-                       .cuts = take_cut_buffers(arena, shape, shape.heads, split)},
-                      stream);
+                       .cuts = take_cut_buffers(arena, shape, shape.heads, split)};
+  return launch_sweep(Pass::kForward, sweep, stream);
 }
 
 }  // namespace mamba3::hopper

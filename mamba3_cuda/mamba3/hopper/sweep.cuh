@@ -20,34 +20,45 @@
 
 #include "mamba3/hopper/sweep_boundary.cuh"
 #include "mamba3/hopper/sweep_endings.cuh"
-#include "mamba3/hopper/sweep_prepare.cuh"
+#include "mamba3/hopper/sweep_keys.cuh"
+#include "mamba3/hopper/sweep_scores.cuh"
 
 namespace mamba3::hopper {
 
 // V' or dY', both unrounded and as an operand.
 template <class S>
-__device__ __forceinline__ void read_values(float (&exact)[32], uint32_t (&packed)[16], const typename S::Values& values,
-                                            const typename S::Shared& shared, const Stretch& s, const Place& at) {
-  if constexpr (S::kBackwards) {
-#pragma unroll
-    for (int block = 0; block < 4; ++block) ptx::load_matrices<false>(packed + 4 * block, values.dy.fragment(at, block));
-#pragma unroll
-    for (int i = 0; i < 32; ++i) exact[i] = pick(unpack<typename S::T>(packed[i / 2]), i % 2);
-  } else {
-    TokenFragment<S> v;
-    v.load(values.v, 0, s.remaining, at);
-    const RankFactors<S> mimo_v(shared.weights.v, at);
-#pragma unroll
-    for (int i = 0; i < 32; ++i) exact[i] = v[i % v.kCount] * mimo_v[i];
-    pack_all<typename S::T>(packed, exact);
-  }
-}
+struct ValueOperand {
+  using T = typename S::T;
+  float exact[32];
+  uint32_t packed[16];
 
-// How much of each token reaches the state at the tile's end, or comes from the state at its start.
+  __device__ __forceinline__ ValueOperand(const TileContext<S>& t, uint32_t dy_fragment) {
+    t.shared.values_loaded.wait(t.step);
+    if constexpr (S::kBackwards) {
+#pragma unroll
+      for (int block = 0; block < 4; ++block) {
+        ptx::load_matrices<false>(packed + 4 * block, t.values.dy.at_block(dy_fragment, block));
+      }
+#pragma unroll
+      for (int i = 0; i < 32; ++i) exact[i] = pick(unpack<T>(packed[i / 2]), i % 2);
+    } else {
+      const TokenFragment<S> v = t.channels.read(t.values.v, t.remaining);
+#pragma unroll
+      for (int i = 0; i < 32; ++i) exact[i] = v[i % v.kCount], packed[i / 2] = v.words[i % v.kCount / 2];
+      if (S::R > 1 || __builtin_expect(static_cast<bool>(t.p.in.mimo_v), false)) {
+        const RankFactors<S> mimo_v(t.shared.weights.v, t.at);
+#pragma unroll
+        for (int i = 0; i < 32; ++i) exact[i] *= mimo_v[i];
+        pack_all<T>(packed, exact);
+      }
+    }
+  }
+};
+
 template <class S>
-__device__ __forceinline__ TokenFactors<S> reach(bool to_end, const TokenScalars<S::kTokens>& scalars, const Place& at) {
-  if (!to_end) return {scalars.from_start, at};
-  return TokenFactors<S>(scalars.to_end, at) *= {scalars.w, at};
+__device__ __forceinline__ TileContext<S> tile_at(uint32_t step, const SweepParams& p, const Work& work,
+                                                  typename S::Shared& shared, const Place& at, Channels<S>& channels) {
+  return {p, work, shared, at, channels, shared.values[step % S::kValueStages], step, S::stretch_of(work, step).remaining};
 }
 
 // Starts the update of the state. `weighted` must stay untouched until it is done.
@@ -55,8 +66,9 @@ template <class S>
 __device__ __forceinline__ void start_update(float (&state)[S::N / 2], uint32_t (&weighted)[16], const float (&values)[32],
                                              const typename S::Shared& shared, int stage, const Place& at) {
   using T = typename S::T;
-  const TokenFactors<S> factors = reach<S>(!S::kBackwards, shared.scalars[stage], at);
-  const float decay = shared.scalars[stage].from_start[S::kTokens - 1];
+  const auto& scalars = shared.scalars[stage];
+  const TokenFactors<S> factors(S::kBackwards ? scalars.from_start : scalars.to_end, at);
+  const float decay = scalars.from_start[S::kTokens - 1];
 #pragma unroll
   for (int i = 0; i < 32; i += 2) weighted[i / 2] = pack<T>(values[i] * factors[i], values[i + 1] * factors[i + 1]);
 #pragma unroll
@@ -69,19 +81,17 @@ __device__ __forceinline__ void start_update(float (&state)[S::N / 2], uint32_t 
 }
 
 template <class S>
-__device__ __forceinline__ void summarise(float (&state)[S::N / 2], const Work& work, typename S::Shared& shared,
-                                          Channels<S>& channels, const Place& at) {
-  Cursor<S::kKeyStages> keys;
-  for (int step = 0; step < work.steps; ++step, keys.advance()) {
-    float values[32];
-    uint32_t unused[16], weighted[16];
-    read_values<S>(values, unused, channels.wait(), shared, S::stretch_of(work, step), at);
-    shared.keys_ready[keys.stage].wait(keys.parity);
-    start_update<S>(state, weighted, values, shared, keys.stage, at);
-    channels.release(step);
+__device__ __forceinline__ void summarise(float (&state)[S::N / 2], const SweepParams& p, const Work& work,
+                                          typename S::Shared& shared, Channels<S>& channels, const Place& at) {
+  const uint32_t dy_fragment = BlockTile<kRows>::fragment(at);
+  for (uint32_t step = 0; step < work.steps; ++step) {
+    const ValueOperand<S> values(tile_at(step, p, work, shared, at, channels), dy_fragment);
+    uint32_t weighted[16];
+    shared.keys_ready.wait(step);
+    start_update<S>(state, weighted, values.exact, shared, step % S::kKeyStages, at);
     wgmma::wait<0>();
     wgmma::pin(state);
-    shared.keys_free[keys.stage].arrive_warp();
+    shared.tile_done[step].arrive_warp();
   }
 }
 
@@ -89,47 +99,43 @@ template <class S>
 __device__ __forceinline__ void scan(float (&state)[S::N / 2], const SweepParams& p, const Work& work,
                                      typename S::Shared& shared, Channels<S>& channels, const Place& at) {
   using T = typename S::T;
+  const uint32_t dy_fragment = BlockTile<kRows>::fragment(at);
   Ending<S> ending;
-  Cursor<S::kKeyStages> keys;
-  Cursor<2> scores;
-  for (int step = 0; step < work.steps; ++step, keys.advance(), scores.advance()) {
+  for (uint32_t step = 0; step < work.steps; ++step) {
+    const uint32_t stage = step % S::kKeyStages;
     uint32_t packed_state[S::N / 4];
     pack_all<T>(packed_state, state);
-    if constexpr (S::kPass != Pass::kForward) {
-      auto& record = S::record_of(p, work, step);
-      (S::kBackwards ? record.adjoint : record.state).store(at, packed_state);
-    }
 
     float y[32];
-    shared.keys_ready[keys.stage].wait(keys.parity);
+    shared.keys_ready.wait(step);
     wgmma::pin(packed_state);
     wgmma::fence();
 #pragma unroll
     for (int i = 0; i < S::N / 16; ++i) {
-      wgmma::multiply<T>(y, packed_state + 4 * i, shared.keys[keys.stage].readers.over_columns(i), i > 0);
+      wgmma::multiply<T>(y, packed_state + 4 * i, shared.keys[stage].readers.over_columns(i), i > 0);
     }
     wgmma::commit();
+    if constexpr (S::kPass != Pass::kForward) S::record_of(p, work, step).states[S::kBackwards].store(at, packed_state);
 
-    const TileContext<S> tile{p, work, shared, at, channels, channels.wait(), step, S::stretch_of(work, step)};
-    float values[32];
-    uint32_t packed_values[16], weighted[16];
-    read_values<S>(values, packed_values, tile.values, shared, tile.stretch, at);
-    start_update<S>(state, weighted, values, shared, keys.stage, at);
+    const TileContext<S> tile = tile_at(step, p, work, shared, at, channels);
+    ValueOperand<S> values(tile, dy_fragment);
+    uint32_t weighted[16];
+    start_update<S>(state, weighted, values.exact, shared, stage, at);
 
-    const TokenFactors<S> factors = reach<S>(S::kBackwards, shared.scalars[keys.stage], at);
+    const TokenFactors<S> factors(S::kBackwards ? shared.scalars[stage].to_end : shared.scalars[stage].from_start, at);
     wgmma::wait<1>();
     wgmma::pin(y);
 #pragma unroll
-    for (int i = 0; i < 32; ++i) y[i] = fmaf(y[i], factors[i], pick(channels.skip, i / 2 % 2) * values[i]);
-    shared.scores_ready[scores.stage].wait(scores.parity);
-    wgmma::pin(y), wgmma::pin(packed_values);
+    for (int i = 0; i < 32; ++i) y[i] = fmaf(y[i], factors[i], pick(channels.skip, i / 2 % 2) * values.exact[i]);
+    shared.scores_ready.wait(step);
+    wgmma::pin(y), wgmma::pin(values.packed);
     wgmma::fence();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if constexpr (S::kBackwards) {
-        wgmma::multiply<T>(y, packed_values + 4 * i, shared.scores[scores.stage].over_rows(i), true);
+        wgmma::multiply<T>(y, values.packed + 4 * i, shared.scores[step % 2].over_rows(i), true);
       } else {
-        wgmma::multiply<T>(y, packed_values + 4 * i, shared.scores[scores.stage].over_columns(i), true);
+        wgmma::multiply<T>(y, values.packed + 4 * i, shared.scores[step % 2].over_columns(i), true);
       }
     }
     wgmma::commit();
@@ -137,9 +143,8 @@ __device__ __forceinline__ void scan(float (&state)[S::N / 2], const SweepParams
     ending.prepare(tile);
     wgmma::wait<0>();
     wgmma::pin(y), wgmma::pin(state);
-    shared.keys_free[keys.stage].arrive_warp();
-    shared.scores_free[scores.stage].arrive_warp();
-    ending.finish(tile, y, packed_values);
+    ending.finish(tile, y, values.packed);
+    shared.tile_done[step].arrive_warp();
   }
   ending.close(p, channels);
 }
@@ -151,7 +156,7 @@ __device__ __forceinline__ void state_role(const SweepParams& p, const Work& wor
   float state[S::N / 2];
   read_start_state<S>(state, p, work, shared, at);
   if (work.summary) {
-    summarise<S>(state, work, shared, channels, at);
+    summarise<S>(state, p, work, shared, channels, at);
   } else {
     scan<S>(state, p, work, shared, channels, at);
   }
@@ -164,7 +169,9 @@ __device__ __forceinline__ void write_zeros(const SweepParams& p, const Work& wo
   if (!p.out) return;
   const int ranks = S::kPass == Pass::kForward && p.options.keep_ranks ? S::R : 1;
   const int channel = kChannels * work.slice + threadIdx.x % 8 * 8;
+#pragma unroll 1
   for (int token = begin + threadIdx.x / 8; token < end; token += kSweepThreads / 8) {
+#pragma unroll 1
     for (int r = 0; r < ranks; ++r) {
       *reinterpret_cast<uint4*>(p.out.template at<typename S::T>(row, token, r, work.head, channel)) = {};
     }
@@ -203,17 +210,12 @@ __device__ __forceinline__ bool claim_work(const SweepParams& p, Work& work) {
 }
 
 template <class S>
-__device__ __forceinline__ void init_barriers(typename S::Shared& shared) {
+__device__ __forceinline__ void init_barriers(const Work& work, typename S::Shared& shared) {
   constexpr int kWarps = 4;
-  for (int i = 0; i < S::kKeyStages; ++i) {
-    shared.keys_loaded[i].init(1), shared.keys_ready[i].init(kWarps), shared.keys_free[i].init(kWarps);
-  }
-  for (int i = 0; i < 2; ++i) {
-    shared.turns_ready[i].init(kWarps), shared.turns_free[i].init(kWarps);
-    shared.scores_ready[i].init(kWarps), shared.scores_free[i].init(kWarps);
-    shared.column_sums_ready[i].init(1);
-  }
-  for (ptx::Barrier& loaded : shared.values_loaded) loaded.init(1);
+  shared.keys_loaded.init(key_panels<S>(work)), shared.keys_ready.init(kWarps);
+  shared.turns_ready.init(kWarps), shared.turns_free.init(kWarps);
+  shared.scores_ready.init(kWarps), shared.tile_done.init(kWarps);
+  shared.values_loaded.init(1), shared.column_sums_ready.init(1);
   ptx::fence_barrier_init();
 }
 
@@ -221,16 +223,16 @@ template <class T, int N, int R, Pass kPass>
 __global__ void __launch_bounds__(kSweepThreads, 1) sweep_kernel(const __grid_constant__ SweepParams p) {
   using S = Sweep<T, N, R, kPass>;
   constexpr int kLaunched = 65536 / kSweepThreads;
-  extern __shared__ __align__(1024) char memory[];
-  auto& shared = *reinterpret_cast<typename S::Shared*>(memory);
+  auto& shared = shared_memory<typename S::Shared>();
 
   Work work;
   if (!claim_work<S>(p, work)) return;
-  if (threadIdx.x == 0) init_barriers<S>(shared);
+  work.make_uniform();
+  if (threadIdx.x == 0) init_barriers<S>(work, shared);
   __syncthreads();
   if (slices(p.shape) > 1) ptx::cluster_arrive(), ptx::cluster_wait();
 
-  const int role = __shfl_sync(kAllLanes, threadIdx.x / kGroupThreads, 0);
+  const int role = uniform(threadIdx.x / kGroupThreads);
   if (role == 0) {
     ptx::set_registers<kLaunched, 88>();
     clock_role<S>(p, work, shared);
@@ -246,7 +248,7 @@ __global__ void __launch_bounds__(kSweepThreads, 1) sweep_kernel(const __grid_co
   } else if (role == 2) {
     ptx::set_registers<kLaunched, 88>();
     done_reading_state(p.shape);
-    if (!work.summary) scores_role<S>(work, shared);
+    scores_role<S>(p, work, shared);
     wait_to_write_state(p.shape);
   } else {
     ptx::set_registers<kLaunched, 232>();

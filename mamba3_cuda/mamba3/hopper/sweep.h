@@ -14,19 +14,6 @@ enum class Pass {
   kAdjoint,  // from the last tile to the first: dv, and records of dS
 };
 
-// What the backward's sweeps leave for its tile kernel. Indexed by tile, then strand.
-struct Records {
-  char* tiles;    // a TileRecord each
-  float* phases;  // kMaxAngles each, at the tile's start
-};
-
-// Gradients of the weights per channel, for the caller to sum over work items: (items, H, R, P), float32 and zeroed.
-struct ChannelSums {
-  View<4> mimo_v, mimo_z;
-  View<4> out;   // of the product of mimo_o and norm_weight
-  View<4> skip;  // of D; R is 1
-};
-
 struct SweepParams {
   Shape shape;
   Inputs in;
@@ -35,18 +22,18 @@ struct SweepParams {
   Rows out;           // y, dz or dv
   Rows dy;
   Records records;
-  ChannelSums sums;
+  ChannelSums sums;  // the pass fills in those that it can
   int first_head, heads;  // those that this sweep covers
   Split split;
   CutBuffers cuts;
 
   // Set by launch_sweep.
   bool after_chain;
-  CUtensorMap q_map, k_map, v_map, z_map, dy_map;
+  CUtensorMap q_map, k_map, v_map, z_map, dy_map, out_map;
 };
 
-// Runs the one to three launches that Split describes.
-cudaError_t launch_sweep(Pass pass, SweepParams params, cudaStream_t stream);
+// Runs the one to three launches that Split describes, and fills in the last fields of `params` for them.
+cudaError_t launch_sweep(Pass pass, SweepParams& params, cudaStream_t stream);
 
 // The kernel for one configuration. Defined in sweep.cuh and compiled in instances/.
 template <DType kDType, int N, Pass kPass>

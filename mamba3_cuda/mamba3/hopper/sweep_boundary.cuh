@@ -49,9 +49,10 @@ __device__ __forceinline__ void add_previous_token(float (&state)[S::N / 2], con
   using T = typename S::T;
   const StateViews& initial = p.boundary.initial;
   const Sequence& sequence = work.sequence;
-  float* keys = reinterpret_cast<float*>(shared.out.bytes);
-  static_assert(S::R * S::N * sizeof(float) <= sizeof(shared.out));
-  for (int i = at.thread; i < S::R * S::N; i += kGroupThreads) {
+  float* keys = shared.previous_key;
+#pragma unroll
+  for (int first = 0; first < S::R * S::N; first += kGroupThreads) {
+    const int i = (first + at.thread) % (S::R * S::N);
     keys[i] = load<T>(initial.k, work.state_row, i / S::N, work.head, i % S::N);
   }
   const int channel = kChannels * work.slice + 16 * at.warp + at.g;
@@ -91,6 +92,7 @@ __device__ __forceinline__ void write_last_token(const SweepParams& p, const Wor
   using T = typename S::T;
   const StateViews &initial = p.boundary.initial, &final = p.boundary.final;
   const Sequence& sequence = work.sequence;
+#pragma unroll 1
   for (int i = at.thread; work.slice == 0 && i < S::R * S::N; i += kGroupThreads) {
     const int r = i / S::N, n = i % S::N;
     float key = 0;

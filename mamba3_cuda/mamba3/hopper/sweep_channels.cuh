@@ -15,13 +15,14 @@ struct TokenFragment {
   uint32_t words[kCount < 8 ? 4 : kCount / 2];
 
   // Tokens past the end may be of the next sequence, NaNs and all, and become zero.
-  template <int kHeight>
-  __device__ __forceinline__ void load(const Tile<kHeight>& tile, int first_row, int remaining, const Place& at) {
+  __device__ __forceinline__ void load(uint32_t address, int remaining, const Place& at) {
 #pragma unroll
     for (int row = 0; row < S::kTokens; row += 16) {
-      ptx::load_matrices<true>(words + row / 4, tile.template transposed_fragment<S::kTokens>(at, first_row + row));
+      ptx::load_matrices<true>(words + row / 4, address + row * Tile<kRows>::kRowBytes);
     }
-    if (remaining >= S::kTokens) return;
+    if (remaining >= S::kTokens) [[likely]] {
+      return;
+    }
 #pragma unroll
     for (int i = 0; i < kCount / 2; ++i) {
       const int token = i / 2 * 8 + 2 * at.c;
@@ -40,12 +41,6 @@ struct TokenFactors {
   __device__ __forceinline__ TokenFactors(const float* scalars, const Place& at) {
 #pragma unroll
     for (int j = 0; j < S::kOctets; ++j) pairs[j] = load_pair(scalars + 8 * j + 2 * at.c);
-  }
-
-  __device__ __forceinline__ TokenFactors& operator*=(const TokenFactors& other) {
-#pragma unroll
-    for (int j = 0; j < S::kOctets; ++j) pairs[j].x *= other.pairs[j].x, pairs[j].y *= other.pairs[j].y;
-    return *this;
   }
 
   __device__ __forceinline__ float operator[](int i) const { return pick(pairs[i / 4 % S::kOctets], i % 2); }
@@ -71,8 +66,7 @@ class Channels {
   using Shared = typename S::Shared;
 
   __device__ __forceinline__ Channels(const SweepParams& p, const Work& work, Shared& shared, const Place& at)
-      : p_(p), work_(work), shared_(shared), at_(at) {
-    for (int step = 0; step < S::kValueStages; ++step) start_load(step, step);
+      : p_(p), work_(work), shared_(shared), at_(at), fragment_(Tile<kRows>::transposed_fragment(at)) {
     const int channel = kChannels * work.slice + 16 * at.warp + at.g;
     const auto pair_of = [&](float absent, const auto& view, auto... index) {
       return float2{load_or<T>(absent, view, work.head, index..., channel),
@@ -80,7 +74,9 @@ class Channels {
     };
     skip = pair_of(0.f, p.in.D);
     const float2 norm_weight = pair_of(1.f, p.in.norm_weight);
-    for (int r = at.c; r < S::R; r += 4) {
+#pragma unroll
+    for (int first = 0; first < S::R; first += 4) {
+      const int r = (first + at.c) % S::R;
       const float2 v = pair_of(1.f, p.in.mimo_v, r), z = pair_of(1.f, p.in.mimo_z, r), out = pair_of(1.f, p.in.mimo_o, r);
       shared.weights.v[r][at.thread / 4] = v;
       shared.weights.z[r][at.thread / 4] = z;
@@ -89,47 +85,24 @@ class Channels {
     __syncwarp();
   }
 
-  __device__ __forceinline__ const typename S::Values& wait() {
-    shared_.values_loaded[cursor_.stage].wait(cursor_.parity);
-    return shared_.values[cursor_.stage];
+  template <int kHeight>
+  __device__ __forceinline__ TokenFragment<S> read(const Tile<kHeight>& tile, int remaining, int rank = 0) const {
+    TokenFragment<S> fragment;
+    fragment.load(tile.at_row(fragment_, rank * S::kTokens), remaining, at_);
+    return fragment;
   }
 
-  // Also makes the output tile free to write.
-  __device__ __forceinline__ void release(int step) {
-    ptx::sync_threads(S::kStateBarrier, kGroupThreads);
-    start_load(step + S::kValueStages, cursor_.stage);
-    cursor_.advance();
-  }
-
-  // Writes the first kCount elements of an accumulator: one rank, or all. Comes after `release`.
+  // Puts one rank's worth of an accumulator, or all of it, into the output tile. A warp touches only its own channels.
   template <int kCount>
-  __device__ __forceinline__ void write(const float (&values)[kCount], const Stretch& s) {
-    constexpr int kHeight = 2 * kCount;
+  __device__ __forceinline__ void write(const typename S::Values& to, const float (&values)[kCount]) const {
     uint32_t words[kCount < 8 ? 4 : kCount / 2] = {};
 #pragma unroll
     for (int i = 0; i < kCount / 2; ++i) words[i] = pack<T>(values[2 * i], values[2 * i + 1]);
 #pragma unroll
-    for (int row = 0; row < kHeight; row += 16) {
-      ptx::store_matrices<true>(shared_.out.transposed_fragment(at_, row), words + row / 4);
+    for (int row = 0; row < 2 * kCount; row += 16) {
+      ptx::store_matrices<true>(S::out_of(to).at_row(fragment_, row), words + row / 4);
     }
-    ptx::sync_threads(S::kStateBarrier, kGroupThreads);
-
-    constexpr int kRounds = ceil_div(kHeight, 16);
-    const int first_row = at_.thread / 8, column = at_.thread % 8 * 8;
-    uint32_t chunks[kRounds][4];
-#pragma unroll
-    for (int i = 0; i < kRounds; ++i) {
-      ptx::load_shared<4>(chunks[i], shared_.out.address() + shared_.out.offset(first_row + 16 * i, column));
-    }
-    T* first = p_.out.template at<T>(s.row, s.token + first_row % S::kTokens, first_row / S::kTokens, s.head) +
-               kChannels * work_.slice + column;
-#pragma unroll
-    for (int i = 0; i < kRounds; ++i) {
-      if (first_row < kHeight && (first_row + 16 * i) % S::kTokens < s.remaining) {
-        *reinterpret_cast<uint4*>(first + p_.out.offset(0, 16 * i % S::kTokens, 16 * i / S::kTokens)) = {
-            chunks[i][0], chunks[i][1], chunks[i][2], chunks[i][3]};
-      }
-    }
+    ptx::fence_async_shared();
   }
 
   // The mean of a * b over all the channels of the head, for each of the thread's columns: means[2 j + e].
@@ -142,20 +115,20 @@ class Channels {
       means[i] = a[low] * b[low] + a[low + 2] * b[low + 2];
     }
     reduce_scatter<16>(means, at_.lane);
-    auto& sums = shared_.column_sums[exchanges_.stage];
+    auto& sums = shared_.column_sums[exchanges_ % 2];
     const int warps = 4 * slices(p_.shape);
     if (warps == 4) {
       sums[at_.warp][at_.lane] = {means[0], means[1]};
       ptx::sync_threads(S::kStateBarrier, kGroupThreads);
     } else {
-      ptx::Barrier& ready = shared_.column_sums_ready[exchanges_.stage];
-      if (at_.thread == 0) ready.arrive_expecting(sizeof(sums));
+      ptx::Barrier& ready = shared_.column_sums_ready[exchanges_];
+      if (at_.warp == 0 && ptx::elect()) ready.arrive_expecting(sizeof(sums));
       for (int block = 0; block < 2; ++block) {
         ptx::send(block, &sums[4 * work_.slice + at_.warp][at_.lane], {means[0], means[1]}, ready);
       }
-      ready.wait(exchanges_.parity);
+      shared_.column_sums_ready.wait(exchanges_);
     }
-    exchanges_.advance();
+    ++exchanges_;
     float2 sum = {};
 #pragma unroll 4
     for (int warp = 0; warp < warps; ++warp) sum.x += sums[warp][at_.lane].x, sum.y += sums[warp][at_.lane].y;
@@ -188,40 +161,12 @@ class Channels {
   float2 skip;  // D
 
  private:
-  __device__ __forceinline__ void start_load(int step, int stage) {
-    if (at_.thread == 0 && step < work_.steps) {
-      auto& values = shared_.values[stage];
-      ptx::Barrier& loaded = shared_.values_loaded[stage];
-      const Stretch s = S::stretch_of(work_, step);
-      const auto load_rows = [&](const auto& tile, const CUtensorMap& map) {
-        ptx::load_box(tile.address(), map, loaded, kChannels * work_.slice, s.token, 0, s.head, s.row);
-      };
-      constexpr int kBytes = sizeof(values.v);
-      if constexpr (S::kBackwards) {
-        const bool with_v = p_.sums.mimo_v && !work_.summary;
-        loaded.arrive_expecting(sizeof(values.dy) + with_v * kBytes);
-        ptx::load_bytes(values.dy.address(), &S::record_of(p_, work_, step).dy, sizeof(values.dy), loaded);
-        if (with_v) load_rows(values.v, p_.v_map);
-      } else {
-        const bool with_z = p_.in.z && !work_.summary;
-        const int dy_ranks = S::kPass != Pass::kReplay || work_.summary ? 0 : p_.options.keep_ranks ? S::R : 1;
-        loaded.arrive_expecting((1 + with_z + dy_ranks) * kBytes);
-        load_rows(values.v, p_.v_map);
-        if (with_z) load_rows(values.z, p_.z_map);
-        if constexpr (S::kPass == Pass::kReplay) {
-          if (dy_ranks > 0) load_rows(values.dy, p_.dy_map);
-        }
-      }
-    }
-    __syncwarp();
-  }
-
   const SweepParams& p_;
   const Work& work_;
   Shared& shared_;
   const Place& at_;
-  Cursor<S::kValueStages> cursor_;
-  Cursor<2> exchanges_;
+  const uint32_t fragment_;
+  uint32_t exchanges_ = 0;
 };
 
 }  // namespace mamba3::hopper

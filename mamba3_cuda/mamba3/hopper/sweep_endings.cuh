@@ -13,8 +13,8 @@ struct TileContext {
   const Place& at;
   Channels<S>& channels;
   const typename S::Values& values;
-  int step;
-  Stretch stretch;
+  uint32_t step;
+  int remaining;  // tokens in the sequence from this tile on
 };
 
 // Sums an accumulator times `factors` over ranks.
@@ -36,10 +36,9 @@ struct Ending<S, Pass::kForward> {
 
   __device__ __forceinline__ void prepare(const TileContext<S>& t) {
     const RankFactors<S> out(t.shared.weights.out, t.at);
-    if (t.p.in.z) {
+    if (t.p.in.z) [[likely]] {
       const RankFactors<S> mimo_z(t.shared.weights.z, t.at);
-      TokenFragment<S> z;
-      z.load(t.values.z, 0, S::kTokens, t.at);  // what is past the end is never written
+      const TokenFragment<S> z = t.channels.read(t.values.z_then_out, S::kTokens);  // past the end, y is never stored
 #pragma unroll
       for (int i = 0; i < 32; ++i) {
         const float half = 0.5f * mimo_z[i];
@@ -48,23 +47,23 @@ struct Ending<S, Pass::kForward> {
     } else {
 #pragma unroll
       for (int i = 0; i < 32; ++i) gates[i] = out[i];
+      wgmma::pin(gates);  // or these copies are made ahead of the branch
     }
   }
 
   __device__ __forceinline__ void finish(const TileContext<S>& t, float (&y)[32], const uint32_t (&)[16]) {
-    if (t.p.in.norm_weight) {
+    if (t.p.in.norm_weight) [[unlikely]] {
       float factors[16];
       t.channels.normalise(y, factors);
     }
-    t.channels.release(t.step);
-    if (S::R > 1 && t.p.options.keep_ranks) {
+    if (S::R > 1 && t.p.options.keep_ranks) [[unlikely]] {
 #pragma unroll
       for (int i = 0; i < 32; ++i) y[i] *= gates[i];
-      t.channels.write(y, t.stretch);
+      t.channels.write(t.values, y);
     } else {
       float folded[kCount];
       fold_ranks<S>(folded, y, gates);
-      t.channels.write(folded, t.stretch);
+      t.channels.write(t.values, folded);
     }
   }
 
@@ -88,10 +87,10 @@ struct Ending<S, Pass::kReplay> {
     float dy[32], dz[kCount] = {};
     const auto through_gate = [&](auto gated) {
       TokenFragment<S> z, given;
-      if constexpr (gated) z.load(t.values.z, 0, t.stretch.remaining, t.at);
+      if constexpr (gated) z = t.channels.read(t.values.z_then_out, t.remaining);
 #pragma unroll
       for (int r = 0; r < S::R; ++r) {
-        if (r == 0 || t.p.options.keep_ranks) given.load(t.values.dy, r * S::kTokens, t.stretch.remaining, t.at);
+        if (r == 0 || t.p.options.keep_ranks) given = t.channels.read(t.values.dy, t.remaining, r);
         const float2 out = t.shared.weights.out[r][t.at.thread / 4], mimo_z = t.shared.weights.z[r][t.at.thread / 4];
 #pragma unroll
         for (int i = 0; i < kCount; ++i) {
@@ -110,8 +109,7 @@ struct Ending<S, Pass::kReplay> {
       }
     };
     t.p.in.z ? through_gate(std::true_type{}) : through_gate(std::false_type{});
-    t.channels.release(t.step);
-    if (t.p.out) t.channels.write(dz, t.stretch);
+    if (t.p.out) t.channels.write(t.values, dz);
 
     if (normed) {
       float along_y[16];
@@ -143,16 +141,14 @@ struct Ending<S, Pass::kAdjoint> {
 
   __device__ __forceinline__ void finish(const TileContext<S>& t, float (&dv)[32], const uint32_t (&)[16]) {
     if (t.p.sums.mimo_v) {
-      TokenFragment<S> v;
-      v.load(t.values.v, 0, t.stretch.remaining, t.at);
+      const TokenFragment<S> v = t.channels.read(t.values.v_then_out, t.remaining);
 #pragma unroll
       for (int i = 0; i < 32; ++i) dmimo_v[i / kCount][i / 2 % 2] += dv[i] * v[i % kCount];
     }
-    t.channels.release(t.step);
     if (!t.p.out) return;
     float folded[kCount];
     fold_ranks<S>(folded, dv, RankFactors<S>(t.shared.weights.v, t.at));
-    t.channels.write(folded, t.stretch);
+    t.channels.write(t.values, folded);
   }
 
   __device__ __forceinline__ void close(const SweepParams& p, const Channels<S>& channels) {

@@ -1,21 +1,13 @@
 // The sizes and the shared memory of a sweep, which all its roles agree on.
 #pragma once
 
+#include <algorithm>
+
 #include "mamba3/hopper/clock.cuh"
+#include "mamba3/hopper/record.cuh"
 #include "mamba3/hopper/work.cuh"
 
 namespace mamba3::hopper {
-
-template <DType kDType>
-using TypeOf = std::conditional_t<kDType == DType::kBFloat16, bf16, f16>;
-
-// Channels are rows in all three, as in the sweeps' accumulators.
-template <int N>
-struct TileRecord {
-  BlockTile<N> state;    // S at the tile's start
-  BlockTile<N> adjoint;  // dS at its end
-  BlockTile<kRows> dy;   // the gradient of Y, before the norm and the gate
-};
 
 template <class Type, int kN, int kR, Pass kThePass>
 struct Sweep {
@@ -34,22 +26,33 @@ struct Sweep {
 
   // Going forward, queries read the state and keys write it. Going backward it is the other way round.
   struct Keys {
-    Tile<kRows, N> readers, writers;
+    Tile<kRows, N> writers, readers;
   };
 
+  // The pass's output takes the place of z, or of v. ldmatrix and stmatrix move no fewer than 16 rows.
+  using TokenTile = Tile<std::max(kTokens, 16)>;
   struct ForwardValues {
-    Tile<kTokens> v, z;
+    TokenTile v;
+    Tile<kRows> z_then_out;
   };
   struct ReplayValues {
-    Tile<kTokens> v, z;
-    Tile<kRows> dy;
+    TokenTile v, z_then_out;
+    Tile<R == 8 ? kRows + 8 : kRows> dy;
   };
   struct AdjointValues {
-    Tile<kTokens> v;
+    TokenTile v_then_out;
     BlockTile<kRows> dy;
   };
   using Values = std::conditional_t<kPass == Pass::kForward, ForwardValues,
                                     std::conditional_t<kPass == Pass::kReplay, ReplayValues, AdjointValues>>;
+
+  static __device__ __forceinline__ const auto& out_of(const Values& values) {
+    if constexpr (kBackwards) {
+      return values.v_then_out;
+    } else {
+      return values.z_then_out;
+    }
+  }
 
   // For the two channels of each row of lanes.
   struct ChannelWeights {
@@ -60,18 +63,17 @@ struct Sweep {
     Keys keys[kKeyStages];
     Values values[kValueStages];
     Tile<kRows> scores[2];
-    Tile<kRows> out;
     Turns<kTokens> turns[2];
     TokenScalars<kTokens> scalars[kKeyStages];
     ClockTotals totals;
     ChannelWeights weights;
     float2 column_sums[2][8][32];  // one row from each warp of the cluster
+    float previous_key[R * N];
 
-    ptx::Barrier keys_loaded[kKeyStages], keys_ready[kKeyStages], keys_free[kKeyStages];
-    ptx::Barrier turns_ready[2], turns_free[2];
-    ptx::Barrier scores_ready[2], scores_free[2];
-    ptx::Barrier values_loaded[kValueStages];
-    ptx::Barrier column_sums_ready[2];
+    Ring<kKeyStages> keys_loaded, keys_ready;
+    Ring<2> turns_ready, turns_free, scores_ready, column_sums_ready;
+    Ring<kValueStages> values_loaded;
+    Ring<4> tile_done;  // the state role has finished with all the tile's buffers, and has written its output
   };
   static_assert(sizeof(Shared) <= kSharedBytes);
 

@@ -8,28 +8,44 @@ namespace mamba3::hopper {
 
 using wgmma::Dense;
 
+template <DType kDType>
+using TypeOf = std::conditional_t<kDType == DType::kBFloat16, bf16, f16>;
+
 constexpr int kGroupThreads = 128;
+
+// The compiler cannot see through a shuffle. So it keeps these values in registers, uniform ones for the first, where
+// it would otherwise compute them again in every trip of a loop.
+__device__ __forceinline__ uint32_t uniform(uint32_t value) { return __shfl_sync(kAllLanes, value, 0); }
+__device__ __forceinline__ uint32_t kept(uint32_t value) { return __shfl_sync(kAllLanes, value, threadIdx.x); }
+
+template <class Shared>
+__device__ __forceinline__ Shared& shared_memory() {
+  extern __shared__ __align__(1024) char memory[];
+  return *static_cast<Shared*>(__cvta_shared_to_generic(uniform(ptx::shared_address(memory))));
+}
 
 // A thread's place in its warpgroup. In an accumulator it holds rows 16 warp + g + 8 h and columns 8 j + 2 c + e.
 struct Place {
-  int thread, warp, lane, g, c;
-
-  __device__ __forceinline__ Place()
-      : thread(threadIdx.x % kGroupThreads),
-        warp(__shfl_sync(kAllLanes, thread / 32, 0)),  // the shuffle tells the compiler that it is uniform
-        lane(thread % 32),
-        g(lane / 4),
-        c(lane % 4) {}
+  uint32_t thread = kept(threadIdx.x) % kGroupThreads, warp = uniform(threadIdx.x / 32 % 4), lane = thread % 32;
+  uint32_t g = lane / 4, c = lane % 4;
 };
 
-// A position in a ring of buffers, and the parity that its barriers are waited on with.
+// A barrier for each buffer of a ring, through which use number `turn` of the ring goes.
 template <int kStages>
-struct Cursor {
-  int stage = 0;
-  uint32_t parity = 0;
+struct Ring {
+  ptx::Barrier barriers[kStages];
 
-  __device__ __forceinline__ void advance() {
-    if (++stage == kStages) stage = 0, parity ^= 1;
+  __device__ __forceinline__ void init(int arrivals) {
+    for (ptx::Barrier& barrier : barriers) barrier.init(arrivals);
+  }
+  __device__ __forceinline__ ptx::Barrier& operator[](uint32_t turn) { return barriers[turn % kStages]; }
+  __device__ __forceinline__ void wait(uint32_t turn) { (*this)[turn].wait(turn / kStages % 2); }
+
+  // Waits for the use `back` turns before, if there was one.
+  template <int kBack>
+  __device__ __forceinline__ void wait_before(uint32_t turn) {
+    static_assert(kBack <= kStages);
+    wait(turn + 2 * kStages - kBack);
   }
 };
 
@@ -56,15 +72,21 @@ struct alignas(1024) Tile {
     return wgmma::describe<Dense::kOuter>(address(), step * 16 * kRowBytes, kPanelBytes, 8 * kRowBytes, true);
   }
 
-  // Where this lane points ldmatrix or stmatrix so that four registers are columns 16 block.. of an accumulator...
-  __device__ __forceinline__ uint32_t fragment(const Place& at, int block) const {
-    return address() + offset(16 * at.warp + at.lane % 16, 16 * block + at.lane / 16 * 8);
+  // Where this lane points ldmatrix or stmatrix so that four registers are the first 16 columns of an accumulator...
+  static __device__ __forceinline__ uint32_t fragment(const Place& at) {
+    return kept(offset(16 * at.warp + at.lane % 16, at.lane / 16 * 8));
   }
-  // ...or, with their transposing forms, of an accumulator whose columns are this tile's rows from `first_row` on.
-  template <int kCount = 16>
-  __device__ __forceinline__ uint32_t transposed_fragment(const Place& at, int first_row) const {
-    return address() + first_row * kRowBytes +
-           offset((at.lane / 16 * 8 + at.lane % 8) % kCount, 16 * at.warp + (at.lane & 8));
+  // ...and how that moves on to the columns from 16 `block`.
+  __device__ __forceinline__ uint32_t at_block(uint32_t fragment, uint32_t block) const {
+    return address() + block / 4 * kPanelBytes + (fragment ^ block % 4 * 32);
+  }
+
+  // The same for their transposing forms, and an accumulator whose columns are this tile's rows.
+  static __device__ __forceinline__ uint32_t transposed_fragment(const Place& at) {
+    return kept(offset(at.lane / 16 * 8 + at.lane % 8, 16 * at.warp + (at.lane & 8)));
+  }
+  __device__ __forceinline__ uint32_t at_row(uint32_t fragment, int row) const {
+    return address() + row * kRowBytes + fragment;
   }
 };
 
@@ -78,21 +100,28 @@ struct alignas(128) BlockTile {
 
   __device__ __forceinline__ uint32_t address() const { return ptx::shared_address(words); }
 
-  __device__ __forceinline__ auto over_columns(int step) const {
-    return wgmma::describe<Dense::kInner>(address(), 2 * step * kBlockBytes, kBlockBytes, kBandBytes, false);
-  }
   __device__ __forceinline__ auto over_rows(int step) const {
     return wgmma::describe<Dense::kOuter>(address(), 2 * step * kBandBytes, kBandBytes, kBlockBytes, false);
   }
 
-  __device__ __forceinline__ uint32_t fragment(const Place& at, int block) const {
-    return address() + (2 * at.warp + at.lane / 8 % 2) * kBandBytes + (2 * block + at.lane / 16) * kBlockBytes +
-           at.lane % 8 * 16;
+  static __device__ __forceinline__ uint32_t fragment(const Place& at) {
+    return kept((2 * at.warp + at.lane / 8 % 2) * kBandBytes + at.lane / 16 * kBlockBytes + at.lane % 8 * 16);
+  }
+  __device__ __forceinline__ uint32_t at_block(uint32_t fragment, int block) const {
+    return address() + 2 * block * kBlockBytes + fragment;
+  }
+
+  static __device__ __forceinline__ uint32_t transposed_fragment(const Place& at) {
+    return kept(at.lane / 16 * kBandBytes + (2 * at.warp + at.lane / 8 % 2) * kBlockBytes + at.lane % 8 * 16);
+  }
+  __device__ __forceinline__ uint32_t at_row(uint32_t fragment, int row) const {
+    return address() + row / 8 * kBandBytes + fragment;
   }
 
   __device__ __forceinline__ void store(const Place& at, const uint32_t (&packed)[kWidth / 4]) {
+    uint32_t* first = &words[2 * at.warp][0][at.lane];
 #pragma unroll
-    for (int i = 0; i < kWidth / 4; ++i) words[2 * at.warp + i % 2][i / 2][at.lane] = packed[i];
+    for (int i = 0; i < kWidth / 4; ++i) first[(i % 2 * kBandBytes + i / 2 * kBlockBytes) / 4] = packed[i];
   }
 };
 
@@ -114,8 +143,8 @@ __device__ __forceinline__ void reduce_scatter(float* x, int lane) {
       const bool upper = lane & kTop;
 #pragma unroll
       for (int i = 0; i < kCount / 2; ++i) {
-        const float kept = upper ? x[i + kCount / 2] : x[i], sent = upper ? x[i] : x[i + kCount / 2];
-        x[i] = kept + __shfl_xor_sync(kAllLanes, sent, kTop);
+        const float own = upper ? x[i + kCount / 2] : x[i], sent = upper ? x[i] : x[i + kCount / 2];
+        x[i] = own + __shfl_xor_sync(kAllLanes, sent, kTop);
       }
     }
     reduce_scatter<(kCount + 1) / 2, kTop / 2, kBottom>(x, lane);

@@ -5,15 +5,10 @@
 #pragma once
 
 #include "mamba3/hopper/sweep.h"
+#include "mamba3/hopper/tile.cuh"
 #include "mamba3/sequence.cuh"
 
 namespace mamba3::hopper {
-
-// Tiles start at their sequence's first token. Giving each packed sequence one spare number keeps the numbers apart.
-__device__ __forceinline__ int64_t first_tile_number(const Shape& shape, const Sequence& sequence, int tokens) {
-  return shape.packed ? int64_t{sequence.index} + sequence.begin / tokens
-                      : sequence.row * ceil_div<int64_t>(shape.seqlen, tokens);
-}
 
 struct Segment {
   Sequence sequence;
@@ -59,6 +54,14 @@ struct Work : Segment {
   int64_t state_row;
   bool resumed;  // starts from the caller's state
   bool summary;  // only the end state is wanted
+
+  // Every thread finds the same work. Unless told so, the compiler treats all that depends on it as divergent.
+  __device__ __forceinline__ void make_uniform() {
+    for (int* field : {&sequence.row, &sequence.begin, &sequence.end, &tiles, &first_step, &steps, &cut_before, &cut_after}) {
+      *field = uniform(*field);
+    }
+    resumed = uniform(resumed), summary = uniform(summary);
+  }
 
   __device__ __forceinline__ int64_t at_cut(int cut) const { return int64_t{cut} * strands + strand; }
 };

@@ -1,0 +1,90 @@
+// The order of the backward's launches. docs/kernels.md gives the reasons for it.
+#include "mamba3/hopper/backward.h"
+
+#include <algorithm>
+
+#include "common/launch.h"
+#include "mamba3/hopper/sweep.h"
+#include "mamba3/hopper/tensor_map.h"
+
+namespace mamba3::hopper {
+namespace {
+
+BackwardNeeds needs_of(const BackwardParams& p) {
+  const Inputs& d = p.gradients;
+  BackwardNeeds needs{.keys = d.q || d.k,
+                      .biases = d.q_bias || d.k_bias,
+                      .angles = bool(d.angles),
+                      .mimo_v = bool(d.mimo_v),
+                      .mimo_z = bool(d.mimo_z),
+                      .out = d.mimo_o || d.norm_weight,
+                      .skip = bool(d.D),
+                      .angles_per_head = d.angles.stride[2] != 0,
+                      .initial_state = bool(p.initial.ssm),
+                      .final_state = p.dfinal.angle || p.dfinal.ssm || p.dfinal.k || p.dfinal.v};
+  needs.gradient_kernel = needs.keys || needs.biases || needs.angles || d.adt || d.dt || d.trap;
+  return needs;
+}
+
+cudaError_t launch_sweeps(const BackwardContext& c, cudaStream_t stream) {
+  const int64_t H = c.shape.heads, R = c.shape.rank, P = c.shape.headdim, N = c.shape.d_state;
+  const auto ssm_in = [&](float* buffer) { return View<4>{buffer, {H * P * N, P * N, N, 1}}; };
+  SweepParams sweep{.shape = c.shape,
+                    .in = c.in,
+                    .options = c.options,
+                    .boundary = {.initial = c.initial,
+                                 .final = {.ssm = ssm_in(c.buffers.final_ssm),
+                                           .k = {c.buffers.final_k, {R * H * N, H * N, N, 1}},
+                                           .v = {c.buffers.final_v, {H * P, P, 1}}}},
+                    .out = c.gradients.z,
+                    .dy = c.dy,
+                    .records = c.buffers.records,
+                    .sums = c.buffers.channel_sums,
+                    .first_head = c.first_head,
+                    .heads = c.heads,
+                    .split = c.schedule.split,
+                    .cuts = c.buffers.cuts};
+  MAMBA3_TRY(launch_sweep(Pass::kReplay, sweep, stream));
+  sweep.boundary = {.initial = {.ssm = c.dfinal.ssm}, .final = {.ssm = ssm_in(c.buffers.initial_dssm)}};
+  sweep.out = c.gradients.v;
+  return launch_sweep(Pass::kAdjoint, sweep, stream);
+}
+
+cudaError_t launch_gradient_kernel(const BackwardContext& c, cudaStream_t stream) {
+  const void* kernel = with_type_and_size(
+      c.shape, [&]<DType kDType, int N>() { return gradient_kernel_of_rank<kDType, N>(c.shape.rank); });
+  return launch(kernel, {c.schedule.tiles * c.chunks * slices(c.shape), kGradientThreads, kSharedBytes}, c, stream);
+}
+
+}  // namespace
+
+int64_t backward_workspace_bytes(const BackwardParams& params, const Device& device) {
+  Arena arena;
+  take_backward_buffers(arena, params.shape, schedule_backward(params.shape, device), needs_of(params));
+  return arena.used();
+}
+
+cudaError_t launch_backward(const BackwardParams& params, const Device& device, void* workspace, cudaStream_t stream) {
+  const Shape& shape = params.shape;
+  const BackwardNeeds needs = needs_of(params);
+  const BackwardSchedule schedule = schedule_backward(shape, device);
+  Arena arena(workspace);
+  BackwardContext c{params, schedule, take_backward_buffers(arena, shape, schedule, needs), needs.angles_per_head};
+  const RowSizes keys{shape.rank, shape.groups, shape.d_state};
+  MAMBA3_TRY(describe_rows(c.q_map, c.in.q, shape, keys));
+  MAMBA3_TRY(describe_rows(c.k_map, c.in.k, shape, keys));
+  MAMBA3_TRY(describe_rows(c.v_map, c.in.v, shape, {1, shape.heads, shape.headdim}));
+
+  MAMBA3_TRY(launch_opening(c, stream));
+  for (c.first_chunk = 0; c.first_chunk < schedule.chunks; c.first_chunk += schedule.round_chunks) {
+    c.chunks = std::min(schedule.round_chunks, schedule.chunks - c.first_chunk);
+    c.first_head = schedule.first_head(shape, c.first_chunk);
+    c.heads = schedule.first_head(shape, c.first_chunk + c.chunks) - c.first_head;
+    MAMBA3_TRY(launch_sweeps(c, stream));
+    if (needs.initial_state || needs.final_state) MAMBA3_TRY(launch_edges(c, stream));
+    if (needs.gradient_kernel) MAMBA3_TRY(launch_gradient_kernel(c, stream));
+  }
+  return launch_closing(c, stream);
+}
+
+}  // namespace mamba3::hopper

@@ -1,0 +1,213 @@
+// The first and the last kernel of the backward: one clears the partial sums, and the other adds them up.
+#include "common/launch.h"
+#include "mamba3/algebra.cuh"
+#include "mamba3/hopper/backward.h"
+#include "mamba3/sequence.cuh"
+
+namespace mamba3::hopper {
+namespace {
+
+constexpr int kThreads = 512;
+
+constexpr int64_t blocks_for(bool wanted, int64_t threads) { return wanted ? ceil_div<int64_t>(threads, kThreads) : 0; }
+
+constexpr int64_t weight_blocks(const BackwardContext& p) { return p.buffers.weights ? p.shape.heads * slices(p.shape) : 0; }
+
+__global__ void __launch_bounds__(kThreads) opening_kernel(const __grid_constant__ BackwardContext p) {
+  if (blockIdx.x >= weight_blocks(p)) {
+    const int64_t first = 4 * ((blockIdx.x - weight_blocks(p)) * kThreads + threadIdx.x);
+    if (first < p.buffers.zeroed_count) *reinterpret_cast<float4*>(p.buffers.zeroed + first) = {};
+    return;
+  }
+  const int R = p.shape.rank, N = p.shape.d_state, head = blockIdx.x / slices(p.shape), slice = blockIdx.x % slices(p.shape);
+  float* weights = p.buffers.weights + int64_t{blockIdx.x} * weight_count(R, N);
+  for (int i = threadIdx.x; i < 2 * R * N; i += kThreads) {
+    weights[i / N * N + bias_position(i % N)] = read_or(0.f, i < R * N ? p.in.q_bias : p.in.k_bias, head, i / N % R, i % N);
+  }
+  for (int i = threadIdx.x; i < R * kChannels; i += kThreads) {
+    weights[2 * R * N + i] = read_or(1.f, p.in.mimo_v, head, i / kChannels, kChannels * slice + i % kChannels);
+  }
+}
+
+// Tokens outside all packed sequences have no sums, and zero gradients.
+__device__ bool is_in_sequence(const BackwardContext& p, int64_t token) {
+  const Sequences sequences{p.shape, p.in.cu_seqlens};
+  return !p.shape.packed || (token >= sequences.bound(0) && token < sequences.bound(p.shape.sequences));
+}
+
+__device__ float4 sum_fours(const float* first, int64_t count, int64_t stride) {
+  float4 sum = {};
+#pragma unroll 8
+  for (int64_t i = 0; i < count; ++i) {
+    const float4 x = *reinterpret_cast<const float4*>(first + i * stride);
+    sum = {sum.x + x.x, sum.y + x.y, sum.z + x.z, sum.w + x.w};
+  }
+  return sum;
+}
+
+template <int kDims>
+__device__ void write_four(float4 x, const View<kDims>& view, int64_t offset) {
+  if (view) with_element(view, offset, [&](auto* to) { store_pair(to, x.x, x.y), store_pair(to + 2, x.z, x.w); });
+}
+
+// A block per head, side and rank.
+__device__ void close_bias(const BackwardContext& p, int block) {
+  __shared__ __align__(16) float shares[4 * kThreads];
+  const Shape& shape = p.shape;
+  const int R = shape.rank, N = shape.d_state, parts = bias_parts(R), own_parts = parts / R;
+  const int rank = block % R, side = block / R % 2, head = block / R / 2;
+  const int column = 4 * threadIdx.x % N, share = 4 * threadIdx.x / N, share_count = 4 * kThreads / N;
+  // A tile has `rows` of this block's sums, and a thread takes the same one in every `apart`-th tile.
+  const int rows = slices(shape) * own_parts, row = share % rows, first_tile = share / rows, apart = share_count / rows;
+  const int64_t tile_floats = int64_t{shape.heads} * slices(shape) * 2 * parts * N;
+  const int strand = head * slices(shape) + row / own_parts;
+  const float* first = p.buffers.bias_sums + first_tile * tile_floats + ((int64_t{strand} * 2 + side) * parts + rank * own_parts + row % own_parts) * N + column;
+  const int64_t count = (p.schedule.tiles - first_tile + apart - 1) / apart;
+  reinterpret_cast<float4*>(shares)[threadIdx.x] = sum_fours(first, count, apart * tile_floats);
+  __syncthreads();
+  if (share == 0) {
+    write_four(sum_fours(shares + column, share_count, N), side == 0 ? p.gradients.q_bias : p.gradients.k_bias, (int64_t{head} * R + rank) * N + column);
+  }
+}
+
+// A block per head.
+__device__ void close_channels(const BackwardContext& p, int head) {
+  constexpr int kMaxChannels = 128;
+  __shared__ __align__(16) float shares[4 * kThreads], sums[8 * kMaxChannels];
+  const ChannelSums& from = p.buffers.channel_sums;
+  const int R = p.shape.rank, P = p.shape.headdim, thread = threadIdx.x;
+  const int64_t items = p.shape.sequences + p.schedule.split.cuts;
+  // Leaves the sum over the work items in `sums`.
+  const auto sum_items = [&](const View<4>& view, int count) {
+    const int column = 4 * thread % count, share = 4 * thread / count, share_count = 4 * kThreads / count;
+    const int64_t own_items = (items - share + share_count - 1) / share_count;
+    reinterpret_cast<float4*>(shares)[thread] = sum_fours(view.at<float>(share, head) + column, own_items, share_count * view.stride[0]);
+    __syncthreads();
+    if (share == 0) reinterpret_cast<float4*>(sums)[thread] = sum_fours(shares + column, share_count, count);
+    __syncthreads();
+  };
+  const auto write_ranks = [&](const View<3>& to, const View<2>& factor) {
+    for (int i = thread; i < R * P; i += kThreads) write(sums[i] * read_or(1.f, factor, head, i % P), to, head, i / P, i % P);
+  };
+  if (from.mimo_v) sum_items(from.mimo_v, R * P), write_ranks(p.gradients.mimo_v, {});
+  if (from.mimo_z) sum_items(from.mimo_z, R * P), write_ranks(p.gradients.mimo_z, {});
+  if (from.out) {
+    sum_items(from.out, R * P), write_ranks(p.gradients.mimo_o, p.in.norm_weight);
+    if (thread < P) {
+      float sum = 0;
+      for (int r = 0; r < R; ++r) sum += sums[r * P + thread] * read_or(1.f, p.in.mimo_o, head, r, thread);
+      write(sum, p.gradients.norm_weight, head, thread);
+    }
+  }
+  if (from.skip) {
+    sum_items(from.skip, P);
+    if (p.gradients.D.stride[1] != 0) {
+      if (thread < P) write(sums[thread], p.gradients.D, head, thread);
+    } else if (thread < 32) {
+      float sum = 0;
+      for (int i = thread; i < P; i += 32) sum += sums[i];
+      sum = warp_sum(sum);
+      if (thread == 0) write(sum, p.gradients.D, head);
+    }
+  }
+}
+
+// Four columns of dq and of dk.
+__device__ void close_keys(const BackwardContext& p, int64_t index) {
+  const Shape& shape = p.shape;
+  const int N = shape.d_state, group_parts = p.schedule.chunks / shape.groups * slices(shape);
+  const int64_t first = 4 * index, side_floats = shape.batch * shape.seqlen * shape.rank * N;
+  if (first >= side_floats * shape.groups) return;
+  const int64_t group_row = first >> (N == 64 ? 6 : 7), row = shape.groups == 1 ? group_row : group_row / shape.groups;
+  const int64_t group = group_row - row * shape.groups;
+  const int count = !shape.packed || is_in_sequence(p, row / shape.rank) ? group_parts : 0;
+  const float* from = p.buffers.key_sums + group * group_parts * 2 * side_floats + row * N + (first & (N - 1));
+  const float4 dq = sum_fours(from, count, 2 * side_floats), dk = sum_fours(from + side_floats, count, 2 * side_floats);
+  write_four(dq, p.gradients.q, first), write_four(dk, p.gradients.k, first);
+}
+
+// gamma = mix dt and rest = (1 - mix) dt, with mix = sigmoid(trap)
+__device__ void close_token(const BackwardContext& p, int64_t index) {
+  const Shape& shape = p.shape;
+  const int64_t plane = shape.batch * shape.heads * shape.seqlen;
+  if (index >= plane) return;
+  const int token = index % shape.seqlen, head = index / shape.seqlen % shape.heads, row = index / shape.seqlen / shape.heads;
+  float of[kTokenGradients] = {}, mix = 0, unmixed = 0, dt = 0;
+  if (is_in_sequence(p, token)) {
+    for (int slice = 0; slice < slices(shape); ++slice) {
+#pragma unroll
+      for (int i = 0; i < kTokenGradients; ++i) of[i] += p.buffers.token_sums[(i * slices(shape) + slice) * plane + index];
+    }
+    const float trap = read_or(0.f, p.in.trap, row, head, token);
+    mix = sigmoid(trap), unmixed = sigmoid(-trap), dt = read_or(0.f, p.in.dt, row, head, token);
+    if (read_or(0.f, p.in.adt, row, head, token) * kLog2E < kLeastLogDecay) of[kOfAdt] = 0;
+  }
+  write(of[kOfAdt], p.gradients.adt, row, head, token);
+  write(mix * of[kOfGamma] + unmixed * of[kOfRest] + of[kOfPhaseStep], p.gradients.dt, row, head, token);
+  write(dt * mix * unmixed * (of[kOfGamma] - of[kOfRest]), p.gradients.trap, row, head, token);
+}
+
+constexpr int angle_heads(const BackwardContext& p) { return p.angles_per_head ? p.shape.heads : 1; }
+
+__device__ void close_angle(const BackwardContext& p, int64_t index) {
+  const Shape& shape = p.shape;
+  const int64_t plane = shape.batch * shape.seqlen * shape.angles;
+  if (index >= plane * angle_heads(p)) return;
+  const int head = index / plane, angle = index % shape.angles, count = (p.angles_per_head ? 1 : p.schedule.chunks) * slices(shape);
+  const int64_t place = index % plane, token = place / shape.angles % shape.seqlen, row = place / shape.angles / shape.seqlen;
+  float sum = 0;
+  if (is_in_sequence(p, token)) {
+#pragma unroll 8
+    for (int part = 0; part < count; ++part) sum += p.buffers.angle_sums[(int64_t{head} * count + part) * plane + place];
+    if (p.options.squash_angles) {
+      const float twice = 2 * read_or(0.f, p.in.angles, row, token, head, angle);
+      sum *= 2 * kTwoPi * sigmoid(twice) * sigmoid(-twice);  // pi (1 - tanh^2)
+    }
+  }
+  write(sum, p.gradients.angles, row, token, head, angle);
+}
+
+// The blocks of each job, the slowest first.
+struct ClosingJobs {
+  int64_t biases, channels, angles, keys, tokens;
+
+  constexpr explicit ClosingJobs(const BackwardContext& p)
+      : biases(p.buffers.bias_sums ? p.shape.heads * 2 * p.shape.rank : 0),
+        channels(p.shape.heads),
+        angles(blocks_for(p.buffers.angle_sums, p.shape.batch * p.shape.seqlen * p.shape.angles * angle_heads(p))),
+        keys(blocks_for(p.buffers.key_sums, p.shape.batch * p.shape.seqlen * p.shape.rank * p.shape.groups * p.shape.d_state / 4)),
+        tokens(blocks_for(p.buffers.token_sums, p.shape.batch * p.shape.heads * p.shape.seqlen)) {}
+};
+
+struct ClosingParams : BackwardContext {
+  ClosingJobs jobs;
+};
+
+__global__ void __launch_bounds__(kThreads, 2) closing_kernel(const __grid_constant__ ClosingParams p) {
+  int64_t block = blockIdx.x;
+  const auto is_in = [&](int64_t job) {
+    if (block < job) return true;
+    block -= job;
+    return false;
+  };
+  if (is_in(p.jobs.biases)) return close_bias(p, block);
+  if (is_in(p.jobs.channels)) return close_channels(p, block);
+  if (is_in(p.jobs.angles)) return close_angle(p, block * kThreads + threadIdx.x);
+  if (is_in(p.jobs.keys)) return close_keys(p, block * kThreads + threadIdx.x);
+  close_token(p, block * kThreads + threadIdx.x);
+}
+
+}  // namespace
+
+cudaError_t launch_opening(const BackwardContext& context, cudaStream_t stream) {
+  const Grid grid{weight_blocks(context) + blocks_for(true, context.buffers.zeroed_count / 4), kThreads};
+  return launch(reinterpret_cast<const void*>(opening_kernel), grid, context, stream);
+}
+
+cudaError_t launch_closing(const BackwardContext& context, cudaStream_t stream) {
+  const ClosingJobs jobs(context);
+  const Grid grid{jobs.biases + jobs.channels + jobs.angles + jobs.keys + jobs.tokens, kThreads};
+  return launch(reinterpret_cast<const void*>(closing_kernel), grid, ClosingParams{context, jobs}, stream);
+}
+
+}  // namespace mamba3::hopper

@@ -1,0 +1,96 @@
+// The gradient kernel: a block takes one tile through a chunk of heads, and keeps their sum of dq and of dk in registers.
+//
+// The sweeps have recorded S, dS and dY for every tile, so tiles are independent. With the mask M of mask.cuh,
+//
+//   scores = (dY V') * M        dQ = from_start dY S + scores K        dK = to_end V dS + scores' Q
+//
+// and dq, dk are those turned back by the head's own phases. Three warpgroups work a head at a time:
+//
+//   role          makes                                                               registers
+//   query side    Q, dQ, the bias gradient, and cross(Q, dQ) for the angles           184
+//   key side      the same for K, and S . dS                                          184
+//   tokens        loads, scalars, turns, V, scores; gradients of scalars and angles   136
+#pragma once
+
+#include "mamba3/hopper/gradient_sides.cuh"
+#include "mamba3/hopper/gradient_tokens.cuh"
+
+namespace mamba3::hopper {
+
+// Returns false for a tile number that no sequence uses.
+template <class G>
+__device__ __forceinline__ bool claim_tile(const BackwardContext& p, TileWork& work) {
+  const Shape& shape = p.shape;
+  const uint32_t parts = p.chunks * slices(shape), tile = blockIdx.x / parts;
+  work.tile = tile;
+  work.part = p.first_chunk * slices(shape) + blockIdx.x % parts;
+  work.slice = work.part % slices(shape);
+  work.first_head = p.schedule.first_head(shape, work.part / slices(shape));
+  work.heads = p.schedule.first_head(shape, work.part / slices(shape) + 1) - work.first_head;
+  if (shape.sequences == 0) return false;
+
+  const Sequences sequences{shape, p.in.cu_seqlens};
+  const Sequence sequence =
+      shape.packed ? sequences.last_where([&](int index, int begin) { return index + begin / G::kTokens <= work.tile; })
+                   : sequences[tile / ceil_div(static_cast<int>(shape.seqlen), G::kTokens)];
+  const int64_t offset = (work.tile - first_tile_number(shape, sequence, G::kTokens)) * G::kTokens;
+  if (offset < 0 || offset >= sequence.length()) return false;
+  work.sequence = sequence.index, work.row = sequence.row;
+  work.token = sequence.begin + offset, work.remaining = sequence.length() - offset;
+  work.starts_sequence = offset == 0;
+  return true;
+}
+
+template <class G>
+__device__ __forceinline__ void clear_bias_sums(const BackwardContext& p, const TileWork& work) {
+  constexpr int kCount = 2 * bias_parts(G::R) * G::N;
+  if (!p.buffers.bias_sums) return;
+#pragma unroll 1
+  for (int i = 4 * threadIdx.x; i < work.heads * kCount; i += 4 * kGradientThreads) {
+    *reinterpret_cast<float4*>(work.bias_sums(p, i / kCount, kCount) + i % kCount) = {};
+  }
+}
+
+template <class T, int N, int R>
+__global__ void __launch_bounds__(kGradientThreads, 1) gradient_kernel(const __grid_constant__ BackwardContext p) {
+  using G = Gradient<T, N, R>;
+  constexpr int kLaunched = 168, kWarps = 4;
+  auto& shared = shared_memory<typename G::Shared>();
+
+  TileWork work;
+  if (!claim_tile<G>(p, work)) return clear_bias_sums<G>(p, work);
+  for (int* field : {&work.sequence, &work.row, &work.token, &work.remaining, &work.first_head, &work.heads}) {
+    *field = uniform(*field);
+  }
+  work.starts_sequence = uniform(work.starts_sequence);
+  if (threadIdx.x == 0) {
+    shared.keys_loaded.init(1), shared.loaded.init(1);
+    shared.prepared.init(kWarps), shared.scores_ready.init(kWarps);
+    shared.rotated_ready.init(2 * kWarps), shared.crosses_ready.init(2 * kWarps);
+    ptx::fence_barrier_init();
+  }
+  __syncthreads();
+
+  const int role = uniform(threadIdx.x / kGroupThreads);
+  if (role < 2) {
+    ptx::set_registers<kLaunched, 184>();
+    const auto run = [&]<int kBlocks>() {
+      p.options.interleaved ? SideRole<G, true, kBlocks>(p, work, shared, role).run() : SideRole<G, false, kBlocks>(p, work, shared, role).run();
+    };
+    G::kMaxBlocks > 1 && angle_blocks(p.shape) > 1 ? run.template operator()<G::kMaxBlocks>() : run.template operator()<1>();
+  } else {
+    ptx::set_registers<kLaunched, 136>();
+    TokenRole<G>(p, work, shared).run();
+  }
+}
+
+template <DType kDType, int N>
+const void* gradient_kernel_of_rank(int rank) {
+  using T = TypeOf<kDType>;
+  return reinterpret_cast<const void*>(rank == 1   ? gradient_kernel<T, N, 1>
+                                       : rank == 2 ? gradient_kernel<T, N, 2>
+                                       : rank == 4 ? gradient_kernel<T, N, 4>
+                                                   : gradient_kernel<T, N, 8>);
+}
+
+}  // namespace mamba3::hopper

@@ -1,0 +1,5 @@
+#include "mamba3/hopper/sweep.cuh"
+
+namespace mamba3::hopper {
+template const void* sweep_kernel_of_rank<DType::kBFloat16, 128, Pass::kReplay>(int);
+}

@@ -1,0 +1,124 @@
+// The role of a sweep that makes the masked scores. It has the most time to spare, so its first warp also moves the state
+// role's tiles in and out.
+#pragma once
+
+#include "mamba3/hopper/mask.cuh"
+#include "mamba3/hopper/sweep_layout.cuh"
+
+namespace mamba3::hopper {
+
+template <class S>
+class Porter {
+ public:
+  __device__ __forceinline__ Porter(const SweepParams& p, const Work& work, typename S::Shared& shared, const Place& at)
+      : p_(p), work_(work), shared_(shared), at_(at) {}
+
+  __device__ __forceinline__ void load(uint32_t step) const {
+    if (step >= work_.steps || !ptx::elect()) return;
+    const auto& values = shared_.values[step % S::kValueStages];
+    ptx::Barrier& loaded = shared_.values_loaded[step];
+    const Stretch s = S::stretch_of(work_, step);
+    // The ring is too short to cover a trip to DRAM, so later tiles are called into L2.
+    constexpr int kAhead = 2;
+    const bool more = step + kAhead < work_.steps;
+    const auto load_rows = [&](const auto& tile, const CUtensorMap& map) {
+      const int channel = kChannels * work_.slice;
+      ptx::load_box(tile.address(), map, loaded, channel, s.token, 0, s.head, s.row);
+      if (more) ptx::prefetch_box(map, channel, S::stretch_of(work_, step + kAhead).token, 0, s.head, s.row);
+    };
+    constexpr int kBytes = sizeof(Tile<S::kTokens>);
+    if constexpr (S::kBackwards) {
+      const bool with_v = p_.sums.mimo_v && !work_.summary;
+      const TileRecord<S::N>* record = &S::record_of(p_, work_, step);
+      loaded.arrive_expecting(sizeof(values.dy) + with_v * kBytes);
+      ptx::load_bytes(values.dy.address(), &record->dy, sizeof(values.dy), loaded);
+      if (more) ptx::prefetch_bytes(&record[-kAhead * work_.strands].dy, sizeof(values.dy));
+      if (with_v) load_rows(values.v_then_out, p_.v_map);
+    } else {
+      const bool with_z = p_.in.z && !work_.summary;
+      const int dy_ranks = S::kPass != Pass::kReplay || work_.summary ? 0 : p_.options.keep_ranks ? S::R : 1;
+      loaded.arrive_expecting((1 + with_z + dy_ranks) * kBytes);
+      load_rows(values.v, p_.v_map);
+      if (with_z) load_rows(values.z_then_out, p_.z_map);
+      if constexpr (S::kPass == Pass::kReplay) {
+        if (dy_ranks > 0) load_rows(values.dy, p_.dy_map);
+      }
+    }
+  }
+
+  // Returns once the buffer has been read.
+  __device__ __forceinline__ void store(uint32_t step) const {
+    if (work_.summary || !p_.out) return;
+    const auto& tile = S::out_of(shared_.values[step % S::kValueStages]);
+    const Stretch s = S::stretch_of(work_, step);
+    if (s.remaining >= S::kTokens) [[likely]] {
+      if (ptx::elect()) {
+        ptx::store_box(p_.out_map, tile.address(), kChannels * work_.slice, s.token, 0, s.head, s.row);
+        ptx::drain_stores();
+      }
+      return;
+    }
+    // A whole box would run into the next sequence.
+    const int rows = S::kPass == Pass::kForward && p_.options.keep_ranks ? kRows : S::kTokens, column = at_.lane % 8 * 8;
+#pragma unroll 1
+    for (int first = 0; first < rows; first += 4) {
+      const int row = first + at_.lane / 8, token = row % S::kTokens;
+      const uint4 chunk = *reinterpret_cast<const uint4*>(tile.bytes + tile.offset(row, column));
+      auto* to = p_.out.template at<typename S::T>(s.row, s.token + token, row / S::kTokens, s.head);
+      if (token < s.remaining) *reinterpret_cast<uint4*>(to + kChannels * work_.slice + column) = chunk;
+    }
+  }
+
+ private:
+  const SweepParams& p_;
+  const Work& work_;
+  typename S::Shared& shared_;
+  const Place& at_;
+};
+
+// scores = (Q K') * M
+template <class S>
+__device__ __forceinline__ void make_scores(uint32_t step, typename S::Shared& shared, uint32_t fragment, const Place& at) {
+  using T = typename S::T;
+  const auto& tiles = shared.keys[step % S::kKeyStages];
+  const auto &q = S::kBackwards ? tiles.writers : tiles.readers, &k = S::kBackwards ? tiles.readers : tiles.writers;
+  float products[32];
+  shared.keys_ready.wait(step);
+  wgmma::fence();
+#pragma unroll
+  for (int i = 0; i < S::N / 16; ++i) wgmma::multiply<T>(products, q.over_columns(i), k.over_columns(i), i > 0);
+  wgmma::commit();
+  const Mask<S::kTokens> mask(shared.scalars[step % S::kKeyStages], at);
+  shared.tile_done.template wait_before<2>(step);
+  wgmma::wait<0>();
+  wgmma::pin(products);
+  mask.for_each_block(
+      [&](int first, uint32_t index, const MaskBlock& block, const auto& values) {
+        store_masked<T>(shared.scores[step % 2], fragment, first + index, block, values);
+      },
+      products);
+  ptx::fence_async_shared();
+  shared.scores_ready[step].arrive_warp();
+}
+
+template <class S>
+__device__ __forceinline__ void scores_role(const SweepParams& p, const Work& work, typename S::Shared& shared) {
+  const Place at;
+  const Porter<S> porter(p, work, shared, at);
+  const uint32_t fragment = Tile<kRows>::fragment(at);
+  clear(shared.scores[0], fragment), clear(shared.scores[1], fragment);
+  // The porter's round reaches from the first loads to the last store.
+  for (int step = 2 - S::kValueStages; step < work.steps + 2; ++step) {
+    if (!work.summary && step >= 0 && step < work.steps) make_scores<S>(step, shared, fragment, at);
+    if (at.warp != 0) continue;
+    if (step >= 2) {
+      shared.tile_done.wait(step - 2);
+      porter.store(step - 2);
+      __syncwarp();
+    }
+    porter.load(step - 2 + S::kValueStages);
+    __syncwarp();
+  }
+}
+
+}  // namespace mamba3::hopper
