@@ -121,11 +121,9 @@ __device__ __forceinline__ void multiply_warp(float (&d)[4], const uint32_t (&a)
   }
 }
 
-__device__ __forceinline__ void add_global_if(bool wanted, const void* to, float value) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p red.relaxed.gpu.global.add.f32 [%1], %2; }" ::"r"(
-                   static_cast<int>(wanted)),
-               "l"(to), "f"(value)
-               : "memory");
+// Nobody waits for it.
+__device__ __forceinline__ void add_global(float* to, float value) {
+  asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(to), "f"(value) : "memory");
 }
 
 }  // namespace mamba3::ptx

@@ -86,13 +86,15 @@ __device__ void close_channels(const BackwardContext& p, int head) {
     if (share == 0) reinterpret_cast<float4*>(sums)[thread] = sum_fours(shares + column, share_count, count);
     __syncthreads();
   };
-  const auto write_ranks = [&](const View<3>& to, const View<2>& factor) {
-    for (int i = thread; i < R * P; i += kThreads) write(sums[i] * read_or(1.f, factor, head, i % P), to, head, i / P, i % P);
+  const auto write_ranks = [&](const View<3>& to, const View<3>& mimo_o, const View<2>& norm_weight) {
+    for (int i = thread; i < R * P; i += kThreads) {
+write(sums[i] * read_or(1.f, mimo_o, head, i / P, i % P) * read_or(1.f, norm_weight, head, i % P), to, head, i / P, i % P);
+}
   };
-  if (from.mimo_v) sum_items(from.mimo_v, R * P), write_ranks(p.gradients.mimo_v, {});
-  if (from.mimo_z) sum_items(from.mimo_z, R * P), write_ranks(p.gradients.mimo_z, {});
+  if (from.mimo_v) sum_items(from.mimo_v, R * P), write_ranks(p.gradients.mimo_v, {}, {});
+  if (from.mimo_z) sum_items(from.mimo_z, R * P), write_ranks(p.gradients.mimo_z, p.in.mimo_o, p.in.norm_weight);
   if (from.out) {
-    sum_items(from.out, R * P), write_ranks(p.gradients.mimo_o, p.in.norm_weight);
+    sum_items(from.out, R * P), write_ranks(p.gradients.mimo_o, {}, p.in.norm_weight);
     if (thread < P) {
       float sum = 0;
       for (int r = 0; r < R; ++r) sum += sums[r * P + thread] * read_or(1.f, p.in.mimo_o, head, r, thread);
@@ -126,57 +128,76 @@ __device__ void close_keys(const BackwardContext& p, int64_t index) {
   write_four(dq, p.gradients.q, first), write_four(dk, p.gradients.k, first);
 }
 
-// gamma = mix dt and rest = (1 - mix) dt, with mix = sigmoid(trap)
-__device__ void close_token(const BackwardContext& p, int64_t index) {
-  const Shape& shape = p.shape;
-  const int64_t plane = shape.batch * shape.heads * shape.seqlen;
-  if (index >= plane) return;
-  const int token = index % shape.seqlen, head = index / shape.seqlen % shape.heads, row = index / shape.seqlen / shape.heads;
-  float of[kTokenGradients] = {}, mix = 0, unmixed = 0, dt = 0;
-  if (is_in_sequence(p, token)) {
-    for (int slice = 0; slice < slices(shape); ++slice) {
-#pragma unroll
-      for (int i = 0; i < kTokenGradients; ++i) of[i] += p.buffers.token_sums[(i * slices(shape) + slice) * plane + index];
-    }
-    const float trap = read_or(0.f, p.in.trap, row, head, token);
-    mix = sigmoid(trap), unmixed = sigmoid(-trap), dt = read_or(0.f, p.in.dt, row, head, token);
-    if (read_or(0.f, p.in.adt, row, head, token) * kLog2E < kLeastLogDecay) of[kOfAdt] = 0;
+// A job over (B, heads, S), in which a block has `tokens` tokens of one head.
+struct TokenJob {
+  int heads, tokens;
+
+  constexpr int64_t blocks(const Shape& shape) const { return shape.batch * heads * ceil_div<int64_t>(shape.seqlen, tokens); }
+
+  // The row, the head and the first token.
+  __device__ int3 locate(const Shape& shape, uint32_t block) const {
+    const uint32_t per_head = ceil_div<uint32_t>(shape.seqlen, tokens), line = block / per_head;
+    return {int(line / heads), int(line % heads), int(block % per_head * tokens)};
   }
-  write(of[kOfAdt], p.gradients.adt, row, head, token);
-  write(mix * of[kOfGamma] + unmixed * of[kOfRest] + of[kOfPhaseStep], p.gradients.dt, row, head, token);
-  write(dt * mix * unmixed * (of[kOfGamma] - of[kOfRest]), p.gradients.trap, row, head, token);
+};
+
+constexpr TokenJob scalars_job(const BackwardContext& p) { return {p.shape.heads, kThreads}; }
+constexpr TokenJob angles_job(const BackwardContext& p) { return {p.angles_per_head ? p.shape.heads : 1, 4 * kThreads / kBlockAngles}; }
+
+// gamma = mix dt and rest = (1 - mix) dt, with mix = sigmoid(trap)
+__device__ void close_scalars(const BackwardContext& p, uint32_t block) {
+  const Shape& shape = p.shape;
+  const auto [row, head, first_token] = scalars_job(p).locate(shape, block);
+  const int token = first_token + threadIdx.x;
+  if (token >= shape.seqlen) return;
+  float dadt = 0, ddt = 0, dtrap = 0;
+  if (is_in_sequence(p, token)) {
+    const float4 sums = sum_fours(p.buffers.token_sums + ((int64_t{row} * shape.heads + head) * shape.seqlen + token) * kTokenGradients, slices(shape), shape.batch * shape.heads * shape.seqlen * kTokenGradients);
+    const float of[kTokenGradients] = {sums.x, sums.y, sums.z, sums.w};
+    const float adt = read_or(0.f, p.in.adt, row, head, token), dt = read_or(0.f, p.in.dt, row, head, token);
+    const float trap = read_or(0.f, p.in.trap, row, head, token), mix = sigmoid(trap), unmixed = sigmoid(-trap);
+    dadt = adt * kLog2E < kLeastLogDecay ? 0 : of[kOfAdt];
+    ddt = mix * of[kOfGamma] + unmixed * of[kOfRest] + of[kOfPhaseStep];
+    dtrap = dt * mix * unmixed * (of[kOfGamma] - of[kOfRest]);
+  }
+  write(dadt, p.gradients.adt, row, head, token);
+  write(ddt, p.gradients.dt, row, head, token);
+  write(dtrap, p.gradients.trap, row, head, token);
 }
 
-constexpr int angle_heads(const BackwardContext& p) { return p.angles_per_head ? p.shape.heads : 1; }
-
-__device__ void close_angle(const BackwardContext& p, int64_t index) {
+__device__ void close_angles(const BackwardContext& p, uint32_t block) {
   const Shape& shape = p.shape;
-  const int64_t plane = shape.batch * shape.seqlen * shape.angles;
-  if (index >= plane * angle_heads(p)) return;
-  const int head = index / plane, angle = index % shape.angles, count = (p.angles_per_head ? 1 : p.schedule.chunks) * slices(shape);
-  const int64_t place = index % plane, token = place / shape.angles % shape.seqlen, row = place / shape.angles / shape.seqlen;
-  float sum = 0;
-  if (is_in_sequence(p, token)) {
-#pragma unroll 8
-    for (int part = 0; part < count; ++part) sum += p.buffers.angle_sums[(int64_t{head} * count + part) * plane + place];
-    if (p.options.squash_angles) {
-      const float twice = 2 * read_or(0.f, p.in.angles, row, token, head, angle);
-      sum *= 2 * kTwoPi * sigmoid(twice) * sigmoid(-twice);  // pi (1 - tanh^2)
+  const auto [row, head, first_token] = angles_job(p).locate(shape, block);
+  const int token = first_token + 4 * threadIdx.x / kBlockAngles, parts = (p.angles_per_head ? 1 : p.schedule.chunks) * slices(shape);
+  if (token >= shape.seqlen) return;
+  const bool counts = is_in_sequence(p, token);
+  const int64_t plane = shape.batch * shape.seqlen * kBlockAngles, part_floats = angle_blocks(shape) * plane;
+  const float* from = p.buffers.angle_sums + head * parts * part_floats + (row * shape.seqlen + token) * kBlockAngles;
+  for (int first = 4 * threadIdx.x % kBlockAngles; first < shape.angles; first += kBlockAngles) {
+    const float4 sums = sum_fours(from + first / kBlockAngles * plane + first % kBlockAngles, parts, part_floats);
+    float dangles[4] = {sums.x, sums.y, sums.z, sums.w};
+#pragma unroll
+    for (int i = 0; i < 4 && p.options.squash_angles; ++i) {
+      const float twice = 2 * read_or(0.f, p.in.angles, row, token, head, min(first + i, shape.angles - 1));
+      dangles[i] *= 2 * kTwoPi * sigmoid(twice) * sigmoid(-twice);  // pi (1 - tanh^2)
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (first + i < shape.angles) write(counts ? dangles[i] : 0, p.gradients.angles, row, token, head, first + i);
     }
   }
-  write(sum, p.gradients.angles, row, token, head, angle);
 }
 
 // The blocks of each job, the slowest first.
 struct ClosingJobs {
-  int64_t biases, channels, angles, keys, tokens;
+  int64_t biases, channels, angles, keys, scalars;
 
   constexpr explicit ClosingJobs(const BackwardContext& p)
       : biases(p.buffers.bias_sums ? p.shape.heads * 2 * p.shape.rank : 0),
         channels(p.shape.heads),
-        angles(blocks_for(p.buffers.angle_sums, p.shape.batch * p.shape.seqlen * p.shape.angles * angle_heads(p))),
+        angles(p.buffers.angle_sums ? angles_job(p).blocks(p.shape) : 0),
         keys(blocks_for(p.buffers.key_sums, p.shape.batch * p.shape.seqlen * p.shape.rank * p.shape.groups * p.shape.d_state / 4)),
-        tokens(blocks_for(p.buffers.token_sums, p.shape.batch * p.shape.heads * p.shape.seqlen)) {}
+        scalars(p.buffers.token_sums ? scalars_job(p).blocks(p.shape) : 0) {}
 };
 
 struct ClosingParams : BackwardContext {
@@ -192,9 +213,9 @@ __global__ void __launch_bounds__(kThreads, 2) closing_kernel(const __grid_const
   };
   if (is_in(p.jobs.biases)) return close_bias(p, block);
   if (is_in(p.jobs.channels)) return close_channels(p, block);
-  if (is_in(p.jobs.angles)) return close_angle(p, block * kThreads + threadIdx.x);
+  if (is_in(p.jobs.angles)) return close_angles(p, block);
   if (is_in(p.jobs.keys)) return close_keys(p, block * kThreads + threadIdx.x);
-  close_token(p, block * kThreads + threadIdx.x);
+  close_scalars(p, block);
 }
 
 }  // namespace
@@ -206,7 +227,7 @@ cudaError_t launch_opening(const BackwardContext& context, cudaStream_t stream) 
 
 cudaError_t launch_closing(const BackwardContext& context, cudaStream_t stream) {
   const ClosingJobs jobs(context);
-  const Grid grid{jobs.biases + jobs.channels + jobs.angles + jobs.keys + jobs.tokens, kThreads};
+  const Grid grid{jobs.biases + jobs.channels + jobs.angles + jobs.keys + jobs.scalars, kThreads};
   return launch(reinterpret_cast<const void*>(closing_kernel), grid, ClosingParams{context, jobs}, stream);
 }
 

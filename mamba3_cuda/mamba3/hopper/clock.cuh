@@ -12,11 +12,6 @@
 
 namespace mamba3::hopper {
 
-constexpr int kBlockAngles = 32;
-
-// A call without angles still has one block, of rotations by zero.
-constexpr int angle_blocks(const Shape& shape) { return shape.angles > kBlockAngles ? 2 : 1; }
-
 template <int kTokens>
 struct alignas(16) TokenScalars {
   float dt[kTokens], cs[kTokens], w[kTokens], gamma[kTokens];
@@ -55,14 +50,22 @@ class Walker {
   __device__ __forceinline__ bool wide() const { return shift_ == 2; }
   __device__ __forceinline__ const char* place(int steps_back) const { return place_ - steps_back * step_; }
 
-  __device__ __forceinline__ uint32_t fetch(bool wanted) const {
-    return ptx::load_global_if<uint16_t>(wanted && !wide(), place_, ptx::load_global_if<uint32_t>(wanted && wide(), place_, 0));
+  // Only one of the loads happens. Given one register, the second would still wait for the first.
+  __device__ __forceinline__ void fetch(bool wanted) {
+    wide_bits_ = ptx::load_global_if<uint32_t>(wanted && wide(), place_, 0);
+    narrow_bits_ = ptx::load_global_if<uint16_t>(wanted && !wide(), place_, 0);
+  }
+
+  template <class T>
+  __device__ __forceinline__ float fetched() const {
+    return __uint_as_float(wide_bits_ + __float_as_uint(unpack<T>(narrow_bits_).x));
   }
 
  private:
   int shift_;
   const char* place_;
   int64_t step_;
+  uint32_t wide_bits_, narrow_bits_;
 };
 
 template <class T, int kTokens>
@@ -99,7 +102,7 @@ class Clock {
   // sequence all inputs are zero, so that those tokens neither decay, turn nor add.
   __device__ __forceinline__ void fetch_steps(int remaining) {
     const bool wanted = at_.lane <= kOwn && own_token_ < remaining;
-    raw_adt_ = adt_.fetch(wanted), raw_dt_ = dt_.fetch(wanted), raw_trap_ = trap_.fetch(wanted);
+    adt_.fetch(wanted), dt_.fetch(wanted), trap_.fetch(wanted);
   }
 
   __device__ __forceinline__ void fetch_angles(int remaining, int block, int steps_back = 0) {
@@ -122,11 +125,11 @@ class Clock {
   }
 
   __device__ __forceinline__ void begin_tile() {
-    const float dt = decode<T>(in_.dt, raw_dt_);
+    const float dt = dt_.fetched<T>();
     totals_.dt[at_.warp][at_.lane] = dt;
-    gamma_ = sigmoid(decode<T>(in_.trap, raw_trap_)) * dt;
+    gamma_ = sigmoid(trap_.fetched<T>()) * dt;
     w_ = gamma_ + __shfl_down_sync(kAllLanes, dt - gamma_, 1);
-    cs_ = log_decay(decode<T>(in_.adt, raw_adt_));
+    cs_ = log_decay(adt_.fetched<T>());
 #pragma unroll
     for (int distance = 1; distance < kOwn; distance *= 2) cs_ = ptx::add_lane_below(cs_, distance);
     __syncwarp();
@@ -209,7 +212,7 @@ class Clock {
   Walker adt_, dt_, trap_, angles_;
   float is_earlier_[3];  // 1 for the warps before this one
   int side_ = 0;
-  uint32_t raw_adt_, raw_dt_, raw_trap_, raw_angles_[kOwn];
+  uint32_t raw_angles_[kOwn];
   float gamma_, w_, cs_, phases_[kOwn];  // the sums start at this warp's first token
   float earlier_phase_, earlier_decay_, tile_decay_;
 };

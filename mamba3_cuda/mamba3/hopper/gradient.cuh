@@ -17,9 +17,10 @@
 
 namespace mamba3::hopper {
 
-// Returns false for a tile number that no sequence uses.
+// No tokens remain if no sequence uses this block's tile number.
 template <class G>
-__device__ __forceinline__ bool claim_tile(const BackwardContext& p, TileWork& work) {
+__device__ __forceinline__ TileWork find_tile(const BackwardContext& p) {
+  TileWork work{};
   const Shape& shape = p.shape;
   const uint32_t parts = p.chunks * slices(shape), tile = blockIdx.x / parts;
   work.tile = tile;
@@ -27,18 +28,18 @@ __device__ __forceinline__ bool claim_tile(const BackwardContext& p, TileWork& w
   work.slice = work.part % slices(shape);
   work.first_head = p.schedule.first_head(shape, work.part / slices(shape));
   work.heads = p.schedule.first_head(shape, work.part / slices(shape) + 1) - work.first_head;
-  if (shape.sequences == 0) return false;
+  if (shape.sequences == 0) return work;
 
   const Sequences sequences{shape, p.in.cu_seqlens};
   const Sequence sequence =
       shape.packed ? sequences.last_where([&](int index, int begin) { return index + begin / G::kTokens <= work.tile; })
                    : sequences[tile / ceil_div(static_cast<int>(shape.seqlen), G::kTokens)];
   const int64_t offset = (work.tile - first_tile_number(shape, sequence, G::kTokens)) * G::kTokens;
-  if (offset < 0 || offset >= sequence.length()) return false;
+  if (offset < 0 || offset >= sequence.length()) return work;
   work.sequence = sequence.index, work.row = sequence.row;
   work.token = sequence.begin + offset, work.remaining = sequence.length() - offset;
   work.starts_sequence = offset == 0;
-  return true;
+  return work;
 }
 
 template <class G>
@@ -57,19 +58,16 @@ __global__ void __launch_bounds__(kGradientThreads, 1) gradient_kernel(const __g
   constexpr int kLaunched = 168, kWarps = 4;
   auto& shared = shared_memory<typename G::Shared>();
 
-  TileWork work;
-  if (!claim_tile<G>(p, work)) return clear_bias_sums<G>(p, work);
-  for (int* field : {&work.sequence, &work.row, &work.token, &work.remaining, &work.first_head, &work.heads}) {
-    *field = uniform(*field);
-  }
-  work.starts_sequence = uniform(work.starts_sequence);
   if (threadIdx.x == 0) {
+    shared.work = find_tile<G>(p);
     shared.keys_loaded.init(1), shared.loaded.init(1);
     shared.prepared.init(kWarps), shared.scores_ready.init(kWarps);
     shared.rotated_ready.init(2 * kWarps), shared.crosses_ready.init(2 * kWarps);
     ptx::fence_barrier_init();
   }
   __syncthreads();
+  const TileWork work = uniform_copy(shared.work);
+  if (work.remaining == 0) return clear_bias_sums<G>(p, work);
 
   const int role = uniform(threadIdx.x / kGroupThreads);
   if (role < 2) {

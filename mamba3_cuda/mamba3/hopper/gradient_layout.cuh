@@ -15,7 +15,7 @@ enum Side { kQuerySide, kKeySide };
 struct TileWork {
   int64_t tile;
   int sequence, row, token, remaining;
-  bool starts_sequence;
+  int starts_sequence;
   int part, slice, first_head, heads;
 
   __device__ __forceinline__ int64_t strand(const Shape& shape, int step) const {
@@ -81,6 +81,7 @@ struct Gradient {
     Stage stages[2];
     [[no_unique_address]] std::conditional_t<R == 1, NoTile, Tile<kTokens>[2]> raw_values;
     float rates[kMaxBlocks][kOwn / 2][kGroupThreads][2];  // a thread's own
+    TileWork work;
     ClockTotals totals;
 
     // Of the pairs (Q K') * (dY V')...

@@ -22,7 +22,14 @@ class TokenRole {
         fragment_(Tile<kRows>::fragment(at_)),
         position_(kept(angle_position(at_.lane, p.options.interleaved))),
         clock_(p.shape, p.in, p.options, {work.row, work.first_head, work.token, work.remaining}, 1, 0, shared.totals,
-               G::kTokenBarrier, at_) {}
+               G::kTokenBarrier, at_) {
+    const Shape& shape = p.shape;
+    const int first_token = work.token + kOwn * at_.warp;
+    const int64_t angle_part = p.angles_per_head ? work.strand(shape, 0) : work.part;
+    angle_sums_ = p.buffers.angle_sums + angle_part * angle_blocks(shape) * angle_plane() + (work.row * shape.seqlen + first_token) * kBlockAngles + at_.lane;
+    token_sums_ = p.buffers.token_sums + (((work.slice * shape.batch + work.row) * shape.heads + work.first_head) * shape.seqlen + first_token + at_.lane) * kTokenGradients;
+    phases_ = p.buffers.records.phases + work.record(p, 0) * kMaxAngles + at_.lane;
+  }
 
   __device__ __forceinline__ void run() {
     load_keys();
@@ -41,6 +48,7 @@ class TokenRole {
   __device__ __forceinline__ bool two_blocks() const {
     return G::kMaxBlocks > 1 && __builtin_expect(p_.shape.angles > kBlockAngles, false);
   }
+  __device__ __forceinline__ int64_t angle_plane() const { return p_.shape.batch * p_.shape.seqlen * kBlockAngles; }
   __device__ __forceinline__ void sync() const { ptx::sync_threads(G::kTokenBarrier, kGroupThreads); }
 
   __device__ __forceinline__ void load_keys() const {
@@ -78,12 +86,12 @@ class TokenRole {
   __device__ __forceinline__ void fetch_times(uint32_t step) {
     const bool exists = step < work_.heads;
     clock_.fetch_steps(exists ? work_.remaining : 0);
-    const float* phases = p_.buffers.records.phases + work_.record(p_, step) * kMaxAngles + at_.lane;
 #pragma unroll
     for (int block = 0; block < G::kMaxBlocks; ++block) {
       const bool wanted = exists && kBlockAngles * block + at_.lane < p_.shape.angles;
-      start_phase_[block] = __uint_as_float(ptx::load_global_if<uint32_t>(wanted, phases + kBlockAngles * block, 0));
+      start_phase_[block] = __uint_as_float(ptx::load_global_if<uint32_t>(wanted, phases_ + kBlockAngles * block, 0));
     }
+    phases_ += slices(p_.shape) * kMaxAngles;
   }
 
   // Shared angles need this once. Angles per head need it for each use, as there is room for only one head's.
@@ -198,9 +206,8 @@ class TokenRole {
   // the lanes of the warp's tokens. Waits for the other warps.
   __device__ __forceinline__ float finish_angles(Stage& stage, uint32_t step, int block) const {
     const uint32_t angle = kBlockAngles * block + at_.lane, first_token = kOwn * at_.warp;
-    const bool exists = angle < p_.shape.angles;
     float total = 0;
-    if (p_.buffers.angle_offsets && work_.slice == 0 && exists) [[unlikely]] {
+    if (p_.buffers.angle_offsets && work_.slice == 0) [[unlikely]] {
       total = p_.buffers.angle_offsets[(int64_t{work_.sequence} * p_.shape.heads + work_.first_head + step) * kMaxAngles + angle];
     }
     float earlier[kOwn], sum = 0;
@@ -224,17 +231,24 @@ class TokenRole {
     for (int warp = 0; warp < 3; ++warp) total -= warp < at_.thread / 32 ? shared_.cross_totals[block][warp][at_.lane] : 0.f;
 
     const Rates rates = read_rates(block);
-    const int64_t part = p_.angles_per_head ? work_.strand(p_.shape, step) : work_.part;
-    const char* sums = reinterpret_cast<const char*>(
-        p_.buffers.angle_sums + ((part * p_.shape.batch + work_.row) * p_.shape.seqlen + work_.token + first_token) * p_.shape.angles + angle);
-    const int count = exists && p_.buffers.angle_sums ? work_.remaining - first_token : 0;
-    float dsteps[kOwn];
+    float dsteps[kOwn], drates[kOwn];
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
       const float dturn = total - earlier[i];
-      dsteps[i] = dturn * rates.of[i];
-      // Only this thread adds to the address, so the order is fixed.
-      ptx::add_global_if(i < count, ptx::displace(sums, p_.shape.angles, i * sizeof(float)), dturn * stage.scalars.dt[first_token + i]);
+      dsteps[i] = dturn * rates.of[i], drates[i] = dturn * stage.scalars.dt[first_token + i];
+    }
+    if (p_.buffers.angle_sums) {
+      // Only this thread adds to these addresses, so the order is fixed.
+      float* sums = angle_sums_ + block * angle_plane();
+      if (work_.remaining >= G::kTokens) [[likely]] {
+#pragma unroll
+        for (int i = 0; i < kOwn; ++i) ptx::add_global(sums + i * kBlockAngles, drates[i]);
+      } else {
+#pragma unroll
+        for (int i = 0; i < kOwn; ++i) {
+          if (first_token + i < work_.remaining) ptx::add_global(sums + i * kBlockAngles, drates[i]);
+        }
+      }
     }
     reduce_scatter<kOwn, 16, 1>(dsteps, at_.lane);
     return kTwoPi * __shfl_sync(kAllLanes, dsteps[0], at_.lane * (32 / kOwn));
@@ -280,16 +294,19 @@ class TokenRole {
     dadt -= ended - ending;
 
     const Shape& shape = p_.shape;
-    const int64_t plane = slices(shape) * shape.batch * shape.heads * shape.seqlen;
-    float* to = p_.buffers.token_sums + ((work_.slice * shape.batch + work_.row) * shape.heads + work_.first_head + step) * shape.seqlen + work_.token + token;
+    float* to = token_sums_;
     if (at_.lane < kOwn && token < work_.remaining) {
-      to[kOfAdt * plane] = dadt, to[kOfGamma * plane] = dgamma, to[kOfPhaseStep * plane] = dstep;
-      if (token + 1 < work_.remaining) to[kOfRest * plane + 1] = dw;
+      to[kOfAdt] = dadt, to[kOfGamma] = dgamma, to[kOfPhaseStep] = dstep;
+      if (token + 1 < work_.remaining) to[kTokenGradients + kOfRest] = dw;
     }
     if (work_.starts_sequence) [[unlikely]] {
       const bool resumed = p_.buffers.first_rest && work_.slice == 0;
       const float rest = resumed ? p_.buffers.first_rest[int64_t{work_.sequence} * shape.heads + work_.first_head + step] : 0;
-      if (at_.thread == 0) to[kOfRest * plane] = rest;
+      if (at_.thread == 0) to[kOfRest] = rest;
+    }
+    token_sums_ += shape.seqlen * kTokenGradients;
+    if (p_.angles_per_head) [[unlikely]] {
+      angle_sums_ += slices(shape) * angle_blocks(shape) * angle_plane();
     }
     __syncwarp();
   }
@@ -301,6 +318,8 @@ class TokenRole {
   const uint32_t fragment_, position_;
   Clock<T, G::kTokens> clock_;
   float start_phase_[G::kMaxBlocks];
+  float *angle_sums_, *token_sums_;  // of the next head to finish
+  const float* phases_;  // of the next head to fetch
 };
 
 }  // namespace mamba3::hopper

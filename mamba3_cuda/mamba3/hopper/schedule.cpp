@@ -88,7 +88,7 @@ BackwardBuffers take_backward_buffers(Arena& arena, const Shape& shape, const Ba
   const auto sums = [&](bool needed, int64_t ranks) {
     return View<4>{floats(needed, items * H * ranks * P), {H * ranks * P, ranks * P, P, 1}};
   };
-  buffers.angle_sums = floats(needs.angles, (needs.angles_per_head ? strands : parts) * tokens * shape.angles);
+  buffers.angle_sums = floats(needs.angles, (needs.angles_per_head ? strands : parts) * tokens * angle_blocks(shape) * kBlockAngles);
   buffers.channel_sums = {sums(needs.mimo_v, R), sums(needs.mimo_z, R), sums(needs.out, R), sums(needs.skip, 1)};
   buffers.zeroed_count = (arena.used() - before_zeroed) / sizeof(float);
   return buffers;

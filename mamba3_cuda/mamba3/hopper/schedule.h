@@ -11,10 +11,13 @@ namespace mamba3::hopper {
 constexpr int kRows = 64;      // of a tile: ranks times tokens, ranks outermost
 constexpr int kChannels = 64;  // a head is scanned in slices of this many channels; a strand is one slice of one head
 constexpr int kMaxAngles = 64;
+constexpr int kBlockAngles = 32;  // angles are taken in blocks, a lane to each
 constexpr int kSharedBytes = 227 * 1024;  // a block has an SM to itself
 
 constexpr int tile_tokens(const Shape& shape) { return kRows / shape.rank; }
 constexpr int slices(const Shape& shape) { return shape.headdim / kChannels; }
+// A call without angles still has one block, of rotations by zero.
+constexpr int angle_blocks(const Shape& shape) { return shape.angles > kBlockAngles ? 2 : 1; }
 
 // A sequence is cut after `lead_tiles`, and then after every `segment_tiles`. The scan then takes three launches:
 //   1. each lead is scanned in full, while each later segment is summarised: its end state, starting from zero;
@@ -67,7 +70,8 @@ struct Records {
 
 // Gradients of the weights per channel, still to be summed over work items: (items, H, R, P).
 struct ChannelSums {
-  View<4> mimo_v, mimo_z;
+  View<4> mimo_v;
+  View<4> mimo_z;  // before the factor mimo_o norm_weight
   View<4> out;   // of the product of mimo_o and norm_weight
   View<4> skip;  // of D; R is 1
 };
@@ -110,7 +114,7 @@ struct BackwardBuffers {
   float* weights;         // (H, slices, weight_count)
   float* key_sums;        // (parts, q or k, B, S, R, N)
   float* bias_sums;       // (tiles, H, slices, q or k, bias_parts, N)
-  float* token_sums;      // (kTokenGradients, slices, B, H, S)
+  float* token_sums;      // (slices, B, H, S, kTokenGradients)
   float* final_ssm;       // (n, H, P, N)
   float* final_k;         // (n, R, H, N)
   float* final_v;         // (n, H, P)
@@ -119,7 +123,7 @@ struct BackwardBuffers {
   float* first_rest;      // (n, H): the gradient of the first token's `rest`
   float* zeroed;          // covers those below
   int64_t zeroed_count;
-  float* angle_sums;      // (parts, or strands if the angles are per head, B, S, A)
+  float* angle_sums;      // (parts, or strands if the angles are per head, angle blocks, B, S, kBlockAngles)
   ChannelSums channel_sums;
 };
 

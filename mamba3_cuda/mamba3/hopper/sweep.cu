@@ -93,7 +93,7 @@ cudaError_t launch_sweep(Pass pass, SweepParams& p, cudaStream_t stream) {
     p.after_chain = after_chain;
     return launch(kernel, {items * strands, kSweepThreads, kSharedBytes, slices(shape)}, p, stream);
   };
-  MAMBA3_TRY(sweep(shape.sequences + p.split.cuts + shape.packed, false));
+  MAMBA3_TRY(sweep(shape.sequences + p.split.cuts + 2 * shape.packed, false));
   if (p.split.cuts_per_row > 1) {
     const auto chain = pass == Pass::kAdjoint ? chain_kernel<false> : chain_kernel<true>;
     const Grid grid{p.split.cuts * strands * chain_blocks_per_state(shape), kChainThreads};

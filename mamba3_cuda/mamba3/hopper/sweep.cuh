@@ -14,8 +14,8 @@
 //   role       makes                                       for        registers
 //   clock      loads of q and k; scalars; cos and sin      rotation    88
 //   rotation   Q and K, in place                           scores     104
-//   scores     (Q K') * M                                  state       88
-//   state      loads of v and z; the above; the ending                232
+//   scores     (Q K') * M                                  state       80
+//   state      loads of v and z; the above; the ending                240
 #pragma once
 
 #include "mamba3/hopper/sweep_boundary.cuh"
@@ -143,7 +143,7 @@ __device__ __forceinline__ void scan(float (&state)[S::N / 2], const SweepParams
     ending.prepare(tile);
     wgmma::wait<0>();
     wgmma::pin(y), wgmma::pin(state);
-    ending.finish(tile, y, values.packed);
+    ending.finish(tile, y);
     shared.tile_done[step].arrive_warp();
   }
   ending.close(p, channels);
@@ -165,48 +165,18 @@ __device__ __forceinline__ void state_role(const SweepParams& p, const Work& wor
 
 // The output of tokens that are padding.
 template <class S>
-__device__ __forceinline__ void write_zeros(const SweepParams& p, const Work& work, int row, int begin, int end) {
+__device__ __forceinline__ void write_zeros(const SweepParams& p, const Work& work) {
   if (!p.out) return;
   const int ranks = S::kPass == Pass::kForward && p.options.keep_ranks ? S::R : 1;
   const int channel = kChannels * work.slice + threadIdx.x % 8 * 8;
+  const Sequence& gap = work.sequence;
 #pragma unroll 1
-  for (int token = begin + threadIdx.x / 8; token < end; token += kSweepThreads / 8) {
+  for (int token = gap.begin + threadIdx.x / 8; token < gap.end; token += kSweepThreads / 8) {
 #pragma unroll 1
     for (int r = 0; r < ranks; ++r) {
-      *reinterpret_cast<uint4*>(p.out.template at<typename S::T>(row, token, r, work.head, channel)) = {};
+      *reinterpret_cast<uint4*>(p.out.template at<typename S::T>(gap.row, token, r, work.head, channel)) = {};
     }
   }
-}
-
-// Returns false if the block has nothing to scan. The two blocks of a cluster agree on that.
-template <class S>
-__device__ __forceinline__ bool claim_work(const SweepParams& p, Work& work) {
-  const int sequences = static_cast<int>(p.shape.sequences);
-  work.strands = p.heads * slices(p.shape);
-  work.strand = blockIdx.x % work.strands;
-  work.item = blockIdx.x / work.strands + (p.after_chain ? sequences : 0);
-  work.head = p.first_head + work.strand / slices(p.shape);
-  work.slice = work.strand % slices(p.shape);
-  if (work.item == sequences + p.split.cuts) {
-    const Sequences bounds{p.shape, p.in.cu_seqlens};
-    write_zeros<S>(p, work, 0, 0, bounds.bound(0));
-    write_zeros<S>(p, work, 0, bounds.bound(sequences), static_cast<int>(p.shape.seqlen));
-    return false;
-  }
-  if (!find_segment(p, work.item, S::kTokens, work)) return false;
-
-  const Sequence& sequence = work.sequence;
-  const Boundary& boundary = p.boundary;
-  const bool is_lead = work.cut_before < 0;
-  work.state_row = boundary.slots ? load_index(boundary.slots, sequence.index) : sequence.index;
-  if (boundary.slots && (work.state_row < 0 || work.state_row >= boundary.rows)) {
-    if (is_lead) write_zeros<S>(p, work, sequence.row, sequence.begin, sequence.end);
-    return false;
-  }
-  work.resumed = is_lead && boundary.initial.ssm &&
-                 (!boundary.has_state || *boundary.has_state.template at<bool>(sequence.index));
-  work.summary = !is_lead && !p.after_chain;
-  return !work.summary || work.cut_after >= 0;
 }
 
 template <class S>
@@ -225,11 +195,15 @@ __global__ void __launch_bounds__(kSweepThreads, 1) sweep_kernel(const __grid_co
   constexpr int kLaunched = 65536 / kSweepThreads;
   auto& shared = shared_memory<typename S::Shared>();
 
-  Work work;
-  if (!claim_work<S>(p, work)) return;
-  work.make_uniform();
-  if (threadIdx.x == 0) init_barriers<S>(work, shared);
+  const int item = claim_item(p, reinterpret_cast<int*>(shared.column_sums));
+  if (threadIdx.x < 32) {
+    const Work work = find_work(p, item, S::kTokens, S::kBackwards);
+    if (threadIdx.x == 0) shared.work = work, init_barriers<S>(work, shared);
+  }
   __syncthreads();
+  const Work work = uniform_copy(shared.work);
+  if (work.task == Task::kZeros) write_zeros<S>(p, work);
+  if (work.task != Task::kScan) return;
   if (slices(p.shape) > 1) ptx::cluster_arrive(), ptx::cluster_wait();
 
   const int role = uniform(threadIdx.x / kGroupThreads);
@@ -246,12 +220,12 @@ __global__ void __launch_bounds__(kSweepThreads, 1) sweep_kernel(const __grid_co
     }
     wait_to_write_state(p.shape);
   } else if (role == 2) {
-    ptx::set_registers<kLaunched, 88>();
+    ptx::set_registers<kLaunched, 80>();
     done_reading_state(p.shape);
     scores_role<S>(p, work, shared);
     wait_to_write_state(p.shape);
   } else {
-    ptx::set_registers<kLaunched, 232>();
+    ptx::set_registers<kLaunched, 240>();
     state_role<S>(p, work, shared);
   }
 }

@@ -51,7 +51,7 @@ struct Ending<S, Pass::kForward> {
     }
   }
 
-  __device__ __forceinline__ void finish(const TileContext<S>& t, float (&y)[32], const uint32_t (&)[16]) {
+  __device__ __forceinline__ void finish(const TileContext<S>& t, float (&y)[32]) {
     if (t.p.in.norm_weight) [[unlikely]] {
       float factors[16];
       t.channels.normalise(y, factors);
@@ -75,53 +75,70 @@ template <class S>
 struct Ending<S, Pass::kReplay> {
   using T = typename S::T;
   static constexpr int kCount = S::kTokens / 2;
-  float dmimo_z[S::R][2] = {}, dout[S::R][2] = {}, dskip[1][2] = {};
+  float dmimo_z[S::R][2] = {};  // before the factor of the output's weights
+  float dout[S::R][2] = {}, dskip[1][2] = {};
 
   __device__ __forceinline__ void prepare(const TileContext<S>&) {}
 
-  __device__ __forceinline__ void finish(const TileContext<S>& t, float (&y)[32], const uint32_t (&v)[16]) {
-    const bool normed = static_cast<bool>(t.p.in.norm_weight);
-    float factors[16];
-    if (normed) t.channels.normalise(y, factors);
-
-    float dy[32], dz[kCount] = {};
-    const auto through_gate = [&](auto gated) {
-      TokenFragment<S> z, given;
-      if constexpr (gated) z = t.channels.read(t.values.z_then_out, t.remaining);
+  // Without kWeighted, mimo_z and the output's weights are 1.
+  template <bool kGated, bool kWeighted>
+  __device__ __forceinline__ void through_gate(const TileContext<S>& t, const float (&y)[32], float (&dy)[32]) {
+    TokenFragment<S> z, given;
+    float dz[kCount] = {};
+    if constexpr (kGated) z = t.channels.read(t.values.z_then_out, t.remaining);
 #pragma unroll
-      for (int r = 0; r < S::R; ++r) {
-        if (r == 0 || t.p.options.keep_ranks) given = t.channels.read(t.values.dy, t.remaining, r);
-        const float2 out = t.shared.weights.out[r][t.at.thread / 4], mimo_z = t.shared.weights.z[r][t.at.thread / 4];
+    for (int r = 0; r < S::R; ++r) {
+      given = t.channels.read(t.values.dy, t.remaining, t.p.options.keep_ranks ? r : 0);
+      const float2 out = kWeighted ? t.shared.weights.out[r][t.at.thread / 4] : float2{1, 1};
+      const float2 mimo_z = kWeighted ? t.shared.weights.z[r][t.at.thread / 4] : float2{1, 1};
 #pragma unroll
-        for (int i = 0; i < kCount; ++i) {
-          const int h = i / 2 % 2;
-          float upstream = given[i];
-          if constexpr (gated) {
-            const float x = z[i] * pick(mimo_z, h), open = fmaf(ptx::coarse_tanh(0.5f * x), 0.5f, 0.5f), gate = x * open;
-            const float dx = upstream * y[r * kCount + i] * pick(out, h) * fmaf(gate, 1.f - open, open);
-            dz[i] = fmaf(dx, pick(mimo_z, h), dz[i]);
-            dmimo_z[r][h] = fmaf(dx, z[i], dmimo_z[r][h]);
-            upstream *= gate;
-          }
-          dout[r][h] = fmaf(upstream, y[r * kCount + i], dout[r][h]);
-          dy[r * kCount + i] = upstream * pick(out, h);
+      for (int i = 0; i < kCount; ++i) {
+        const int h = i / 2 % 2;
+        float upstream = given[i];
+        if constexpr (kGated) {
+          const float half = z[i] * (0.5f * pick(mimo_z, h)), tanh = ptx::coarse_tanh(half);
+          const float gate = fmaf(half, tanh, half), closed = fmaf(tanh, -0.5f, 0.5f);
+          const float dx = y[r * kCount + i] * fmaf(fmaf(gate, upstream, -upstream), closed, upstream);
+          dz[i] = r == 0 ? dx * (pick(out, h) * pick(mimo_z, h)) : fmaf(dx, pick(out, h) * pick(mimo_z, h), dz[i]);
+          if constexpr (kWeighted) dmimo_z[r][h] = fmaf(dx, z[i], dmimo_z[r][h]);
+          upstream *= gate;
         }
+        if constexpr (kWeighted) dout[r][h] = fmaf(upstream, y[r * kCount + i], dout[r][h]);
+        dy[r * kCount + i] = upstream * pick(out, h);
       }
-    };
-    t.p.in.z ? through_gate(std::true_type{}) : through_gate(std::false_type{});
-    if (t.p.out) t.channels.write(t.values, dz);
-
-    if (normed) {
-      float along_y[16];
-      t.channels.column_means(along_y, dy, y, [](float mean) { return mean; });
-#pragma unroll
-      for (int i = 0; i < 32; ++i) dy[i] = factors[i / 4 * 2 + i % 2] * fmaf(-y[i], along_y[i / 4 * 2 + i % 2], dy[i]);
     }
+    if constexpr (kGated) t.channels.write(t.values, dz);
+  }
+
+  __device__ __forceinline__ void finish(const TileContext<S>& t, float (&y)[32]) {
+    const Inputs& in = t.p.in;
+    float dy[32];
+    if (in.z && !in.norm_weight && (S::R > 1 || !(in.mimo_z || in.mimo_o))) [[likely]] {
+      through_gate<true, (S::R > 1)>(t, y, dy);
+    } else {
+      float factors[16], along_y[16];
+      if (in.norm_weight) t.channels.normalise(y, factors);
+      in.z ? through_gate<true, true>(t, y, dy) : through_gate<false, true>(t, y, dy);
+      if (in.norm_weight) {
+        t.channels.column_means(along_y, dy, y, [](float mean) { return mean; });
 #pragma unroll
-    for (int i = 0; i < 32; ++i) dskip[0][i / 2 % 2] = fmaf(dy[i], pick(unpack<T>(v[i / 2]), i % 2), dskip[0][i / 2 % 2]);
+        for (int i = 0; i < 32; ++i) dy[i] = factors[i / 4 * 2 + i % 2] * fmaf(-y[i], along_y[i / 4 * 2 + i % 2], dy[i]);
+      }
+    }
     uint32_t packed[16];
     pack_all<T>(packed, dy);
     S::record_of(t.p, t.work, t.step).dy.store(t.at, packed);
+
+    // From v and not the rounded V: after a norm, dY is almost orthogonal to it.
+    const TokenFragment<S> v = t.channels.read(t.values.v, t.remaining);
+    const RankFactors<S> mimo_v(t.shared.weights.v, t.at);
+#pragma unroll
+    for (int first = 0; first < 32; first += kCount) {
+      float sums[2] = {};
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) sums[i / 2 % 2] = fmaf(dy[first + i], v[i], sums[i / 2 % 2]);
+      dskip[0][0] += sums[0] * mimo_v[first], dskip[0][1] += sums[1] * mimo_v[first + 2];
+    }
   }
 
   __device__ __forceinline__ void close(const SweepParams& p, const Channels<S>& channels) {
@@ -139,7 +156,7 @@ struct Ending<S, Pass::kAdjoint> {
 
   __device__ __forceinline__ void prepare(const TileContext<S>&) {}
 
-  __device__ __forceinline__ void finish(const TileContext<S>& t, float (&dv)[32], const uint32_t (&)[16]) {
+  __device__ __forceinline__ void finish(const TileContext<S>& t, float (&dv)[32]) {
     if (t.p.sums.mimo_v) {
       const TokenFragment<S> v = t.channels.read(t.values.v_then_out, t.remaining);
 #pragma unroll

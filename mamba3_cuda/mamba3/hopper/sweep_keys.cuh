@@ -28,8 +28,12 @@ __device__ __forceinline__ void clock_role(const SweepParams& p, const Work& wor
   clock.fetch_steps(first.remaining);
   clock.fetch_angles(first.remaining, blocks - 1);
 
+  float* const first_phase = p.records.phases + work.first_record * kMaxAngles + at.lane;
   const auto recorded_phase = [&](int step, int block) {
-    return p.records.phases + S::record_number(p, work, step) * kMaxAngles + kBlockAngles * block + at.lane;
+    return first_phase + int64_t{step} * (S::record_step(work) * kMaxAngles) + kBlockAngles * block;
+  };
+  const auto fetch_phase = [&](int step, int block) {
+    return __uint_as_float(ptx::load_global_if<uint32_t>(step < work.steps, recorded_phase(step, block), 0));
   };
   float phase[kMaxBlocks] = {}, initial_angle[kMaxBlocks] = {}, decay_sum = 0;
 #pragma unroll
@@ -37,7 +41,7 @@ __device__ __forceinline__ void clock_role(const SweepParams& p, const Work& wor
     const int angle = kBlockAngles * block + at.lane;
     if (angle >= p.shape.angles) continue;
     if constexpr (S::kBackwards) {
-      if (work.steps > 0) phase[block] = *recorded_phase(0, block);
+      phase[block] = fetch_phase(0, block);
     } else if (work.resumed) {
       initial_angle[block] = *p.boundary.initial.angle.template at<float>(work.state_row, work.head, angle);
       phase[block] = wrap(initial_angle[block] * (1 / kTwoPi));
@@ -61,7 +65,7 @@ __device__ __forceinline__ void clock_role(const SweepParams& p, const Work& wor
     const auto finish_block = [&](int block) {
       if (S::kPass == Pass::kReplay && !work.summary && at.warp == 0) *recorded_phase(step, block) = phase[block];
       phase[block] = clock.exchange(phase[block]);
-      if (S::kBackwards && step + 1 < work.steps) phase[block] = *recorded_phase(step + 1, block);
+      if constexpr (S::kBackwards) phase[block] = fetch_phase(step + 1, block);
       if (block == 0) clock.write(shared.scalars[stage]);
       shared.turns_free.template wait_before<2>(turn);
       clock.write(shared.turns[turn % 2], at.lane, at.lane);

@@ -65,6 +65,7 @@ struct Sweep {
     Tile<kRows> scores[2];
     Turns<kTokens> turns[2];
     TokenScalars<kTokens> scalars[kKeyStages];
+    Work work;
     ClockTotals totals;
     ChannelWeights weights;
     float2 column_sums[2][8][32];  // one row from each warp of the cluster
@@ -87,12 +88,10 @@ struct Sweep {
     return {work.sequence.row, work.head, token, step < work.steps ? work.sequence.end - token : 0};
   }
 
-  static __device__ __forceinline__ int64_t record_number(const SweepParams& p, const Work& work, int step) {
-    return (first_tile_number(p.shape, work.sequence, kTokens) + tile_of(work, step)) * work.strands + work.strand;
-  }
+  static __device__ __forceinline__ int record_step(const Work& work) { return kBackwards ? -work.strands : work.strands; }
 
   static __device__ __forceinline__ TileRecord<N>& record_of(const SweepParams& p, const Work& work, int step) {
-    return reinterpret_cast<TileRecord<N>*>(p.records.tiles)[record_number(p, work, step)];
+    return reinterpret_cast<TileRecord<N>*>(p.records.tiles)[work.first_record + int64_t{step} * record_step(work)];
   }
 };
 

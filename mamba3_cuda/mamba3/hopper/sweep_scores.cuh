@@ -32,7 +32,7 @@ class Porter {
       const TileRecord<S::N>* record = &S::record_of(p_, work_, step);
       loaded.arrive_expecting(sizeof(values.dy) + with_v * kBytes);
       ptx::load_bytes(values.dy.address(), &record->dy, sizeof(values.dy), loaded);
-      if (more) ptx::prefetch_bytes(&record[-kAhead * work_.strands].dy, sizeof(values.dy));
+      if (more) ptx::prefetch_bytes(&record[kAhead * S::record_step(work_)].dy, sizeof(values.dy));
       if (with_v) load_rows(values.v_then_out, p_.v_map);
     } else {
       const bool with_z = p_.in.z && !work_.summary;

@@ -18,6 +18,17 @@ constexpr int kGroupThreads = 128;
 __device__ __forceinline__ uint32_t uniform(uint32_t value) { return __shfl_sync(kAllLanes, value, 0); }
 __device__ __forceinline__ uint32_t kept(uint32_t value) { return __shfl_sync(kAllLanes, value, threadIdx.x); }
 
+template <class Struct>
+__device__ __forceinline__ Struct uniform_copy(const Struct& from) {
+  uint32_t words[sizeof(Struct) / 4];
+  memcpy(words, &from, sizeof(Struct));
+#pragma unroll
+  for (uint32_t& word : words) word = uniform(word);
+  Struct copy;
+  memcpy(&copy, words, sizeof(Struct));
+  return copy;
+}
+
 template <class Shared>
 __device__ __forceinline__ Shared& shared_memory() {
   extern __shared__ __align__(1024) char memory[];

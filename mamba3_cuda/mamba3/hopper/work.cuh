@@ -1,14 +1,44 @@
 // Which tiles a block of a sweep scans. Blocks work this out from cu_seqlens, so the host never reads it.
 //
-// The work items are: the lead of each sequence; the segment after each cut; and, for packed input, the margins outside
-// all sequences. Each item has a block per strand.
+// The work items are: the lead of each sequence; the segment after each cut; and, for packed input, the margins before and
+// after all sequences. Each item has a block per strand.
 #pragma once
 
 #include "mamba3/hopper/sweep.h"
-#include "mamba3/hopper/tile.cuh"
-#include "mamba3/sequence.cuh"
+#include "mamba3/hopper/record.cuh"
 
 namespace mamba3::hopper {
+
+// This block's item. Packed sequences go longest first, because one started late would keep the card waiting. The whole
+// block calls this, with `scratch` for kSweepThreads + 1 numbers.
+__device__ __forceinline__ int claim_item(const SweepParams& p, int* scratch) {
+  const int count = static_cast<int>(p.shape.sequences), own = threadIdx.x;
+  const int place = blockIdx.x / (p.heads * slices(p.shape)) + (p.after_chain ? count : 0);
+  if (!p.shape.packed || place >= count || count > kSweepThreads) return place;
+  const int length = own < count ? Sequences{p.shape, p.in.cu_seqlens}[own].length() : -1;
+  scratch[own] = length;
+  __syncthreads();
+  if (own < count) {
+    int ahead = 0;
+#pragma unroll 4
+    for (int other = 0; other < count; ++other) ahead += scratch[other] + (other < own) > length;
+    if (ahead == place) scratch[kSweepThreads] = own;
+  }
+  __syncthreads();
+  return scratch[kSweepThreads];
+}
+
+// A cut call takes as long as a lead and a segment, so cutting pays only if some packed sequence is longer than that.
+__device__ __forceinline__ bool has_long_sequence(const SweepParams& p, int tokens) {
+  const Sequences sequences{p.shape, p.in.cu_seqlens};
+  const int64_t longest_uncut = int64_t{p.split.lead_tiles + p.split.segment_tiles} * tokens;
+#pragma unroll 1
+  for (int first = 0; first < p.shape.sequences; first += 32) {
+    const int index = min(first + threadIdx.x % 32, static_cast<int>(p.shape.sequences) - 1);
+    if (__any_sync(kAllLanes, sequences[index].length() > longest_uncut)) return true;
+  }
+  return false;
+}
 
 struct Segment {
   Sequence sequence;
@@ -24,6 +54,7 @@ __device__ __forceinline__ bool find_segment(const SweepParams& p, int item, int
   const Split& split = p.split;
   const int cut = item - static_cast<int>(p.shape.sequences);
   const int span = split.segment_tiles * tokens;
+  if (p.shape.sequences == 0) return false;
   if (cut < 0) {
     segment.sequence = sequences[item];
   } else if (p.shape.packed) {
@@ -34,7 +65,7 @@ __device__ __forceinline__ bool find_segment(const SweepParams& p, int item, int
   segment.tiles = segment.steps = ceil_div(segment.sequence.length(), tokens);
   segment.first_step = 0;
   segment.cut_before = segment.cut_after = -1;
-  if (split.cuts == 0) return true;
+  if (split.cuts == 0 || segment.tiles <= split.lead_tiles || (p.shape.packed && !has_long_sequence(p, tokens))) return cut < 0;
 
   const int first_cut = p.shape.packed ? segment.sequence.begin / span : segment.sequence.row * split.cuts_per_row;
   if (cut >= 0) {
@@ -48,22 +79,48 @@ __device__ __forceinline__ bool find_segment(const SweepParams& p, int item, int
   return true;
 }
 
+enum class Task { kNothing, kZeros, kScan };
+
 struct Work : Segment {
+  Task task;  // the two blocks of a cluster agree on it
   int item, strand, strands;
   int head, slice;
-  int64_t state_row;
-  bool resumed;  // starts from the caller's state
-  bool summary;  // only the end state is wanted
-
-  // Every thread finds the same work. Unless told so, the compiler treats all that depends on it as divergent.
-  __device__ __forceinline__ void make_uniform() {
-    for (int* field : {&sequence.row, &sequence.begin, &sequence.end, &tiles, &first_step, &steps, &cut_before, &cut_after}) {
-      *field = uniform(*field);
-    }
-    resumed = uniform(resumed), summary = uniform(summary);
-  }
+  int resumed;  // starts from the caller's state
+  int summary;  // only the end state is wanted
+  int64_t state_row, first_record;
 
   __device__ __forceinline__ int64_t at_cut(int cut) const { return int64_t{cut} * strands + strand; }
 };
+
+// Whole warps call this.
+__device__ __forceinline__ Work find_work(const SweepParams& p, int item, int tokens, bool backwards) {
+  const Shape& shape = p.shape;
+  Work work{};
+  work.item = item;
+  work.strands = p.heads * slices(shape), work.strand = blockIdx.x % work.strands;
+  work.head = p.first_head + work.strand / slices(shape), work.slice = work.strand % slices(shape);
+  if (const int margin = item - shape.sequences - p.split.cuts; margin >= 0) {
+    const int bound = Sequences{shape, p.in.cu_seqlens}.bound(margin == 0 ? 0 : shape.sequences);
+    work.sequence.begin = margin == 0 ? 0 : bound, work.sequence.end = margin == 0 ? bound : shape.seqlen;
+    work.task = Task::kZeros;
+    return work;
+  }
+  if (!find_segment(p, item, tokens, work)) return work;
+
+  const Boundary& boundary = p.boundary;
+  const int index = work.sequence.index;
+  const bool is_lead = work.cut_before < 0;
+  work.state_row = boundary.slots ? load_index(boundary.slots, index) : index;
+  if (boundary.slots && (work.state_row < 0 || work.state_row >= boundary.rows)) {
+    work.task = is_lead ? Task::kZeros : Task::kNothing;
+    return work;
+  }
+  work.resumed = is_lead && boundary.initial.ssm && (!boundary.has_state || *boundary.has_state.at<bool>(index));
+  work.summary = !is_lead && !p.after_chain;
+  work.task = work.summary && work.cut_after < 0 ? Task::kNothing : Task::kScan;
+  const int first_tile = backwards ? work.tiles - 1 - work.first_step : work.first_step;
+  work.first_record = (first_tile_number(shape, work.sequence, tokens) + first_tile) * work.strands + work.strand;
+  return work;
+}
 
 }  // namespace mamba3::hopper
