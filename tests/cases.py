@@ -132,6 +132,7 @@ crowded_calls = parametrize(
         [
             {"batch": 5, "seqlen": 333, "nheads": 64, "state": True},
             {"batch": 3, "seqlen": 301, "nheads": 64, "rank": 2, "ngroups": 8, "d_state": 64},
+            {"lengths": (700, 900, 30, 500), "nheads": 32},  # planned with cuts, but none is long enough for one
             {"lengths": RAGGED * 3, "nheads": 32, "state": True},
         ],
     )

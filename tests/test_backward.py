@@ -51,6 +51,18 @@ def test_more_work_than_sms(target, spec):
     check_backward(target, make_call(target, **spec))
 
 
+@on(HOPPER)
+@pytest.mark.parametrize("ngroups", [1, 7])
+def test_heads_taken_in_rounds(target, ngroups):
+    """Each empty sequence reserves a tile, so these make the backward take its heads in uneven rounds."""
+    call = make_call(target, lengths=(200, 0, 70), nheads=7, ngroups=ngroups, rank=2, norm=True, dtype=torch.float16)
+    cotangents = random_cotangents(target, call, return_state=False)
+    padded = {**call, "cu_seqlens": torch.cat([call["cu_seqlens"], call["cu_seqlens"][-1].expand(5000)])}
+    record_bytes = 2 * 64 * (2 * target.d_state + 64)
+    assert plan_for("backward", target, padded).workspace_bytes < 5000 * 7 * record_bytes
+    assert_close(gradients(target.forward, padded, cotangents), exact_gradients(call, cotangents), torch.float16)
+
+
 @on(CPU, HOPPER)
 @pytest.mark.parametrize("seqlen", [512, 8192, 32_768])
 @pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
@@ -111,6 +123,7 @@ def test_unwanted_gradients_take_no_memory(target):
     run = functools.partial(gradients, target.forward, call, random_cotangents(target, call, return_state=False))
     saving = peak_bytes(run) - peak_bytes(lambda: run(wanted=without(call, "v", "z")))
     assert saving >= 0.9 * (call["v"].nbytes + call["z"].nbytes)
+    assert peak_bytes(lambda: run(wanted=["v"])) < 0.5 * peak_bytes(run)
 
 
 @cases.parametrize(

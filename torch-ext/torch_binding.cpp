@@ -6,7 +6,7 @@
 #include "registration.h"
 
 // The bits of `present` say which of the inputs and of the initial state are in `tensors`.
-#define SCAN_ARGUMENTS \
+#define SCAN_ARGUMENTS                                                                                        \
   "Tensor[] tensors, int present, Tensor? cu_seqlens, bool interleaved, bool squash_angles, float norm_eps, " \
   "bool keep_ranks"
 

@@ -31,13 +31,13 @@ std::vector<Tensor> hopper_forward(std::vector<Tensor> tensors, int64_t present,
 
 // The gradients of the fields whose bits are set in `wanted`. The last four arguments are those of the final state.
 std::vector<Tensor> hopper_backward(std::vector<Tensor> tensors, int64_t present, OptionalTensor cu_seqlens,
-                                    bool interleaved, bool squash_angles, double norm_eps, bool keep_ranks, int64_t wanted,
-                                    Tensor dy, OptionalTensor dangle, OptionalTensor dssm, OptionalTensor dk,
-                                    OptionalTensor dv);
+                                    bool interleaved, bool squash_angles, double norm_eps, bool keep_ranks,
+                                    int64_t wanted, Tensor dy, OptionalTensor dangle, OptionalTensor dssm,
+                                    OptionalTensor dk, OptionalTensor dv);
 
 // The forward, from and into the rows of a pool of states.
 Tensor hopper_prefill(std::vector<Tensor> tensors, int64_t present, OptionalTensor cu_seqlens, bool interleaved,
-                      bool squash_angles, double norm_eps, bool keep_ranks, Tensor angle, Tensor ssm, Tensor k, Tensor v,
-                      OptionalTensor slots, OptionalTensor has_state);
+                      bool squash_angles, double norm_eps, bool keep_ranks, Tensor angle, Tensor ssm, Tensor k,
+                      Tensor v, OptionalTensor slots, OptionalTensor has_state);
 
 }  // namespace mamba3::bindings

@@ -5,8 +5,8 @@
 
 #include <cstdint>
 
-#define MAMBA3_TRY(call)                                                  \
-  do {                                                                    \
+#define MAMBA3_TRY(call)                                                      \
+  do {                                                                        \
     if (const cudaError_t error = (call); error != cudaSuccess) return error; \
   } while (false)
 

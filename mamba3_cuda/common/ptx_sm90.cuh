@@ -38,11 +38,10 @@ struct alignas(8) Barrier {
 
   __device__ __forceinline__ bool try_wait(uint32_t parity) {
     uint32_t done;
-    asm volatile(
-        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
-        : "=r"(done)
-        : "r"(shared_address(this)), "r"(parity)
-        : "memory");
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+                 : "=r"(done)
+                 : "r"(shared_address(this)), "r"(parity)
+                 : "memory");
     return done;
   }
 
@@ -81,7 +80,8 @@ __device__ __forceinline__ void prefetch_box(const CUtensorMap& map, int x0, int
                "r"(x2), "r"(x3), "r"(x4));
 }
 
-__device__ __forceinline__ void store_box(const CUtensorMap& map, uint32_t from, int x0, int x1, int x2, int x3, int x4) {
+__device__ __forceinline__ void store_box(const CUtensorMap& map, uint32_t from, int x0, int x1, int x2, int x3,
+                                          int x4) {
   asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5, %6}], [%1];" ::"l"(&map),
                "r"(from), "r"(x0), "r"(x1), "r"(x2), "r"(x3), "r"(x4)
                : "memory");

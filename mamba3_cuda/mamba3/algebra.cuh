@@ -14,7 +14,7 @@ __device__ __forceinline__ float log_decay(float adt) { return ptx::max_nan(adt 
 __device__ __forceinline__ float sigmoid(float x) { return ptx::reciprocal(1.f + ptx::exp2(-kLog2E * x)); }
 
 // Turns per unit of dt. The phase sums these over the whole sequence, so they need full precision.
-__device__ __forceinline__ float squashed_rate(float angle) { 
+__device__ __forceinline__ float squashed_rate(float angle) {
   return 0.5f - ptx::reciprocal(1.f + ptx::exp2(2.f * kLog2E * angle));  // tanh(angle) / 2
 }
 __device__ __forceinline__ float plain_rate(float angle) { return angle * (1.f / kTwoPi); }

@@ -31,7 +31,8 @@ StateTensors allocate_state(const CallTensors& call) {
 
 Tensor run_forward(const CallTensors& call, const Options& options, const Boundary& boundary, const OnCard& card) {
   const Shape s = call.shape();
-  const Tensor workspace = empty(*call.v, {mamba3::plan(Op::kForward, s, card.device, Path::kHopper).workspace_bytes}, ScalarType::Byte);
+  const Tensor workspace =
+      empty(*call.v, {mamba3::plan(Op::kForward, s, card.device, Path::kHopper).workspace_bytes}, ScalarType::Byte);
   const Tensor y = options.keep_ranks ? empty(*call.v, {s.batch, s.seqlen, s.rank, s.heads, s.headdim})
                                       : empty(*call.v, {s.batch, s.seqlen, s.heads, s.headdim});
   const ForwardParams params{s, call.inputs(), options, boundary, rows_of(y)};
@@ -55,23 +56,24 @@ std::vector<Tensor> hopper_forward(std::vector<Tensor> tensors, int64_t present,
 }
 
 Tensor hopper_prefill(std::vector<Tensor> tensors, int64_t present, OptionalTensor cu_seqlens, bool interleaved,
-                      bool squash_angles, double norm_eps, bool keep_ranks, Tensor angle, Tensor ssm, Tensor k, Tensor v,
-                      OptionalTensor slots, OptionalTensor has_state) {
+                      bool squash_angles, double norm_eps, bool keep_ranks, Tensor angle, Tensor ssm, Tensor k,
+                      Tensor v, OptionalTensor slots, OptionalTensor has_state) {
   CallTensors call(tensors, present, cu_seqlens);
   const OnCard card(*call.v);
   call.state = {angle, ssm, k, v};
   make_readable(call);
   const StateViews pool = call.state.views();
   const Options options{interleaved, squash_angles, keep_ranks, static_cast<float>(norm_eps)};
-  const Tensor y = run_forward(call, options, {pool, pool, view_of<1>(slots), view_of<1>(has_state), ssm.size(0)}, card);
+  const Tensor y =
+      run_forward(call, options, {pool, pool, view_of<1>(slots), view_of<1>(has_state), ssm.size(0)}, card);
   if (call.state.ssm->data_ptr() != ssm.data_ptr()) torch::stable::copy_(ssm, *call.state.ssm);
   return y;
 }
 
 std::vector<Tensor> hopper_backward(std::vector<Tensor> tensors, int64_t present, OptionalTensor cu_seqlens,
-                                    bool interleaved, bool squash_angles, double norm_eps, bool keep_ranks, int64_t wanted,
-                                    Tensor dy, OptionalTensor dangle, OptionalTensor dssm, OptionalTensor dk,
-                                    OptionalTensor dv) {
+                                    bool interleaved, bool squash_angles, double norm_eps, bool keep_ranks,
+                                    int64_t wanted, Tensor dy, OptionalTensor dangle, OptionalTensor dssm,
+                                    OptionalTensor dk, OptionalTensor dv) {
   CallTensors call(tensors, present, cu_seqlens);
   const OnCard card(*call.v);
   make_readable(call);
@@ -99,7 +101,8 @@ std::vector<Tensor> hopper_backward(std::vector<Tensor> tensors, int64_t present
                               .dinitial = gradients.state.views()};
   mamba3::plan(Op::kBackward, params.shape, card.device, Path::kHopper);  // throws if the kernels cannot serve
   // Never null, which would mark an empty buffer in it as one that is not needed.
-  const Tensor workspace = empty(dy, {std::max<int64_t>(1, hopper::backward_workspace_bytes(params, card.device))}, ScalarType::Byte);
+  const Tensor workspace =
+      empty(dy, {std::max<int64_t>(1, hopper::backward_workspace_bytes(params, card.device))}, ScalarType::Byte);
   check_launch("backward", hopper::launch_backward(params, card.device, workspace.data_ptr(), card.stream));
   return results;
 }

@@ -38,7 +38,8 @@ bool has_aligned_rows(const Tensor& tensor, int elements) {
   for (size_t axis = 0; axis + 1 < sizes.size(); ++axis) {
     if (sizes[axis] > 1 && (strides[axis] == 0 || strides[axis] % elements != 0)) return false;
   }
-  return strides.back() == 1 && reinterpret_cast<uintptr_t>(tensor.data_ptr()) % (elements * tensor.element_size()) == 0;
+  return strides.back() == 1 &&
+         reinterpret_cast<uintptr_t>(tensor.data_ptr()) % (elements * tensor.element_size()) == 0;
 }
 
 Tensor compact_copy(const Tensor& tensor, std::optional<ScalarType> dtype) {
@@ -68,7 +69,8 @@ CallTensors::CallTensors(const std::vector<Tensor>& tensors, int64_t present, Op
 }
 
 std::array<OptionalTensor*, 19> CallTensors::fields() {
-  return {&q, &k, &v, &adt, &dt, &trap, &q_bias, &k_bias, &angles, &mimo_v, &mimo_z, &mimo_o, &z, &D, &norm_weight, &state.angle, &state.ssm, &state.k, &state.v};
+  return {&q,      &k,      &v, &adt, &dt,          &trap,        &q_bias,    &k_bias,  &angles, &mimo_v,
+          &mimo_z, &mimo_o, &z, &D,   &norm_weight, &state.angle, &state.ssm, &state.k, &state.v};
 }
 
 Shape CallTensors::shape() const {

@@ -1,6 +1,7 @@
 // The backward at the two ends of each sequence. A block takes one head of one sequence.
 //
-// Turning a state and all later tokens by one angle leaves y as it is, and turns the final state. So the final state adds
+// Turning a state and all later tokens by one angle leaves y as it is, and turns the final state. So the final state
+// adds
 //
 //   offset = dangle + cross(ssm, dssm) + cross(k, dk)
 //
@@ -57,13 +58,15 @@ __device__ float final_edge(const Edge& e) {
   }
   if (p.dfinal.k) {
     offset += sum_crosses(
-        p, shape.rank, [&](int r, int i) { return p.buffers.final_k[((int64_t{n} * shape.rank + r) * shape.heads + e.head) * N + i]; },
+        p, shape.rank,
+        [&](int r, int i) { return p.buffers.final_k[((int64_t{n} * shape.rank + r) * shape.heads + e.head) * N + i]; },
         [&](int r, int i) { return read_or(0.f, p.dfinal.k, n, r, e.head, i); });
   }
   if (threadIdx.x < kMaxAngles) p.buffers.angle_offsets[e.index() * kMaxAngles + angle] = offset;
   if (const int channel = threadIdx.x; p.dfinal.v && e.sequence.length() > 0 && channel < shape.headdim) {
     const float dv = read_or(0.f, p.gradients.v, e.sequence.row, e.sequence.end - 1, 0, e.head, channel);
-    write(dv + read_or(0.f, p.dfinal.v, n, e.head, channel), p.gradients.v, e.sequence.row, e.sequence.end - 1, 0, e.head, channel);
+    write(dv + read_or(0.f, p.dfinal.v, n, e.head, channel), p.gradients.v, e.sequence.row, e.sequence.end - 1, 0,
+          e.head, channel);
   }
   return offset;
 }
@@ -91,9 +94,11 @@ __device__ void initial_edge(const Edge& e, float offset) {
 
   const float rest = sigmoid(-read_or(0.f, p.in.trap, e.sequence.row, e.head, e.sequence.begin)) *
                      read_or(0.f, p.in.dt, e.sequence.row, e.head, e.sequence.begin);
-  for (int i = thread; i < R * N; i += kThreads) keys[i / N][i % N] = read_or(0.f, p.initial.k, n, i / N, e.head, i % N);
+  for (int i = thread; i < R * N; i += kThreads)
+    keys[i / N][i % N] = read_or(0.f, p.initial.k, n, i / N, e.head, i % N);
   for (int i = thread; i < R * P; i += kThreads) {
-    values[i / P][i % P] = read_or(0.f, p.initial.v, n, e.head, i % P) * read_or(1.f, p.in.mimo_v, e.head, i / P, i % P);
+    values[i / P][i % P] =
+        read_or(0.f, p.initial.v, n, e.head, i % P) * read_or(1.f, p.in.mimo_v, e.head, i / P, i % P);
   }
   __syncthreads();
   for (int i = thread; i < R * N; i += kThreads) {
@@ -129,12 +134,14 @@ __device__ void initial_edge(const Edge& e, float offset) {
   offset -= sum_crosses(
       p, P, [&](int channel, int i) { return read_or(0.f, p.initial.ssm, n, e.head, channel, i); },
       [&](int channel, int i) { return dssm[channel * N + i]; });
-  offset -= rest * sum_crosses(p, R, [&](int r, int i) { return keys[r][i]; }, [&](int r, int i) { return dkeys[r][i]; });
+  offset -=
+      rest * sum_crosses(p, R, [&](int r, int i) { return keys[r][i]; }, [&](int r, int i) { return dkeys[r][i]; });
   if (thread < p.shape.angles) write(offset, p.dinitial.angle, n, e.head, thread);
 }
 
 __global__ void __launch_bounds__(kThreads) edges_kernel(const __grid_constant__ BackwardContext p) {
-  const Edge edge{p, Sequences{p.shape, p.in.cu_seqlens}[blockIdx.x / p.heads], p.first_head + int(blockIdx.x % p.heads)};
+  const Edge edge{p, Sequences{p.shape, p.in.cu_seqlens}[blockIdx.x / p.heads],
+                  p.first_head + int(blockIdx.x % p.heads)};
   const float offset = p.buffers.angle_offsets ? final_edge(edge) : 0;
   if (p.buffers.initial_dssm) initial_edge(edge, offset);
 }
@@ -142,7 +149,8 @@ __global__ void __launch_bounds__(kThreads) edges_kernel(const __grid_constant__
 }  // namespace
 
 cudaError_t launch_edges(const BackwardContext& context, cudaStream_t stream) {
-  return launch(reinterpret_cast<const void*>(edges_kernel), {context.shape.sequences * context.heads, kThreads}, context, stream);
+  return launch(reinterpret_cast<const void*>(edges_kernel), {context.shape.sequences * context.heads, kThreads},
+                context, stream);
 }
 
 }  // namespace mamba3::hopper

@@ -11,7 +11,9 @@ constexpr int kThreads = 512;
 
 constexpr int64_t blocks_for(bool wanted, int64_t threads) { return wanted ? ceil_div<int64_t>(threads, kThreads) : 0; }
 
-constexpr int64_t weight_blocks(const BackwardContext& p) { return p.buffers.weights ? p.shape.heads * slices(p.shape) : 0; }
+constexpr int64_t weight_blocks(const BackwardContext& p) {
+  return p.buffers.weights ? p.shape.heads * slices(p.shape) : 0;
+}
 
 __global__ void __launch_bounds__(kThreads) opening_kernel(const __grid_constant__ BackwardContext p) {
   if (blockIdx.x >= weight_blocks(p)) {
@@ -19,10 +21,12 @@ __global__ void __launch_bounds__(kThreads) opening_kernel(const __grid_constant
     if (first < p.buffers.zeroed_count) *reinterpret_cast<float4*>(p.buffers.zeroed + first) = {};
     return;
   }
-  const int R = p.shape.rank, N = p.shape.d_state, head = blockIdx.x / slices(p.shape), slice = blockIdx.x % slices(p.shape);
+  const int R = p.shape.rank, N = p.shape.d_state, head = blockIdx.x / slices(p.shape),
+            slice = blockIdx.x % slices(p.shape);
   float* weights = p.buffers.weights + int64_t{blockIdx.x} * weight_count(R, N);
   for (int i = threadIdx.x; i < 2 * R * N; i += kThreads) {
-    weights[i / N * N + bias_position(i % N)] = read_or(0.f, i < R * N ? p.in.q_bias : p.in.k_bias, head, i / N % R, i % N);
+    weights[i / N * N + bias_position(i % N)] =
+        read_or(0.f, i < R * N ? p.in.q_bias : p.in.k_bias, head, i / N % R, i % N);
   }
   for (int i = threadIdx.x; i < R * kChannels; i += kThreads) {
     weights[2 * R * N + i] = read_or(1.f, p.in.mimo_v, head, i / kChannels, kChannels * slice + i % kChannels);
@@ -61,12 +65,14 @@ __device__ void close_bias(const BackwardContext& p, int block) {
   const int rows = slices(shape) * own_parts, row = share % rows, first_tile = share / rows, apart = share_count / rows;
   const int64_t tile_floats = int64_t{shape.heads} * slices(shape) * 2 * parts * N;
   const int strand = head * slices(shape) + row / own_parts;
-  const float* first = p.buffers.bias_sums + first_tile * tile_floats + ((int64_t{strand} * 2 + side) * parts + rank * own_parts + row % own_parts) * N + column;
+  const float* first = p.buffers.bias_sums + first_tile * tile_floats +
+                       ((int64_t{strand} * 2 + side) * parts + rank * own_parts + row % own_parts) * N + column;
   const int64_t count = (p.schedule.tiles - first_tile + apart - 1) / apart;
   reinterpret_cast<float4*>(shares)[threadIdx.x] = sum_fours(first, count, apart * tile_floats);
   __syncthreads();
   if (share == 0) {
-    write_four(sum_fours(shares + column, share_count, N), side == 0 ? p.gradients.q_bias : p.gradients.k_bias, (int64_t{head} * R + rank) * N + column);
+    write_four(sum_fours(shares + column, share_count, N), side == 0 ? p.gradients.q_bias : p.gradients.k_bias,
+               (int64_t{head} * R + rank) * N + column);
   }
 }
 
@@ -81,15 +87,17 @@ __device__ void close_channels(const BackwardContext& p, int head) {
   const auto sum_items = [&](const View<4>& view, int count) {
     const int column = 4 * thread % count, share = 4 * thread / count, share_count = 4 * kThreads / count;
     const int64_t own_items = (items - share + share_count - 1) / share_count;
-    reinterpret_cast<float4*>(shares)[thread] = sum_fours(view.at<float>(share, head) + column, own_items, share_count * view.stride[0]);
+    reinterpret_cast<float4*>(shares)[thread] =
+        sum_fours(view.at<float>(share, head) + column, own_items, share_count * view.stride[0]);
     __syncthreads();
     if (share == 0) reinterpret_cast<float4*>(sums)[thread] = sum_fours(shares + column, share_count, count);
     __syncthreads();
   };
   const auto write_ranks = [&](const View<3>& to, const View<3>& mimo_o, const View<2>& norm_weight) {
     for (int i = thread; i < R * P; i += kThreads) {
-write(sums[i] * read_or(1.f, mimo_o, head, i / P, i % P) * read_or(1.f, norm_weight, head, i % P), to, head, i / P, i % P);
-}
+      write(sums[i] * read_or(1.f, mimo_o, head, i / P, i % P) * read_or(1.f, norm_weight, head, i % P), to, head,
+            i / P, i % P);
+    }
   };
   if (from.mimo_v) sum_items(from.mimo_v, R * P), write_ranks(p.gradients.mimo_v, {}, {});
   if (from.mimo_z) sum_items(from.mimo_z, R * P), write_ranks(p.gradients.mimo_z, p.in.mimo_o, p.in.norm_weight);
@@ -132,7 +140,9 @@ __device__ void close_keys(const BackwardContext& p, int64_t index) {
 struct TokenJob {
   int heads, tokens;
 
-  constexpr int64_t blocks(const Shape& shape) const { return shape.batch * heads * ceil_div<int64_t>(shape.seqlen, tokens); }
+  constexpr int64_t blocks(const Shape& shape) const {
+    return shape.batch * heads * ceil_div<int64_t>(shape.seqlen, tokens);
+  }
 
   // The row, the head and the first token.
   __device__ int3 locate(const Shape& shape, uint32_t block) const {
@@ -142,7 +152,9 @@ struct TokenJob {
 };
 
 constexpr TokenJob scalars_job(const BackwardContext& p) { return {p.shape.heads, kThreads}; }
-constexpr TokenJob angles_job(const BackwardContext& p) { return {p.angles_per_head ? p.shape.heads : 1, 4 * kThreads / kBlockAngles}; }
+constexpr TokenJob angles_job(const BackwardContext& p) {
+  return {p.angles_per_head ? p.shape.heads : 1, 4 * kThreads / kBlockAngles};
+}
 
 // gamma = mix dt and rest = (1 - mix) dt, with mix = sigmoid(trap)
 __device__ void close_scalars(const BackwardContext& p, uint32_t block) {
@@ -152,7 +164,9 @@ __device__ void close_scalars(const BackwardContext& p, uint32_t block) {
   if (token >= shape.seqlen) return;
   float dadt = 0, ddt = 0, dtrap = 0;
   if (is_in_sequence(p, token)) {
-    const float4 sums = sum_fours(p.buffers.token_sums + ((int64_t{row} * shape.heads + head) * shape.seqlen + token) * kTokenGradients, slices(shape), shape.batch * shape.heads * shape.seqlen * kTokenGradients);
+    const float4 sums =
+        sum_fours(p.buffers.token_sums + ((int64_t{row} * shape.heads + head) * shape.seqlen + token) * kTokenGradients,
+                  slices(shape), shape.batch * shape.heads * shape.seqlen * kTokenGradients);
     const float of[kTokenGradients] = {sums.x, sums.y, sums.z, sums.w};
     const float adt = read_or(0.f, p.in.adt, row, head, token), dt = read_or(0.f, p.in.dt, row, head, token);
     const float trap = read_or(0.f, p.in.trap, row, head, token), mix = sigmoid(trap), unmixed = sigmoid(-trap);
@@ -168,7 +182,8 @@ __device__ void close_scalars(const BackwardContext& p, uint32_t block) {
 __device__ void close_angles(const BackwardContext& p, uint32_t block) {
   const Shape& shape = p.shape;
   const auto [row, head, first_token] = angles_job(p).locate(shape, block);
-  const int token = first_token + 4 * threadIdx.x / kBlockAngles, parts = (p.angles_per_head ? 1 : p.schedule.chunks) * slices(shape);
+  const int token = first_token + 4 * threadIdx.x / kBlockAngles,
+            parts = (p.angles_per_head ? 1 : p.schedule.chunks) * slices(shape);
   if (token >= shape.seqlen) return;
   const bool counts = is_in_sequence(p, token);
   const int64_t plane = shape.batch * shape.seqlen * kBlockAngles, part_floats = angle_blocks(shape) * plane;
@@ -196,7 +211,8 @@ struct ClosingJobs {
       : biases(p.buffers.bias_sums ? p.shape.heads * 2 * p.shape.rank : 0),
         channels(p.shape.heads),
         angles(p.buffers.angle_sums ? angles_job(p).blocks(p.shape) : 0),
-        keys(blocks_for(p.buffers.key_sums, p.shape.batch * p.shape.seqlen * p.shape.rank * p.shape.groups * p.shape.d_state / 4)),
+        keys(blocks_for(p.buffers.key_sums,
+                        p.shape.batch * p.shape.seqlen * p.shape.rank * p.shape.groups * p.shape.d_state / 4)),
         scalars(p.buffers.token_sums ? scalars_job(p).blocks(p.shape) : 0) {}
 };
 

@@ -1,6 +1,7 @@
 // Everything about a tile that depends on time alone: decays, trapezoid weights and phases.
 //
-//   gamma_t = sigmoid(trap_t) dt_t        w_t = gamma_t + (1 - sigmoid(trap_t+1)) dt_t+1        cs_t = sum of log decays
+//   gamma_t = sigmoid(trap_t) dt_t        w_t = gamma_t + (1 - sigmoid(trap_t+1)) dt_t+1        cs_t = sum of log
+//   decays
 //
 // One warpgroup computes it. Each warp takes a quarter of the tokens; a lane stands for one of them in the scalars, and
 // for one of a block of 32 angles in the phases.
@@ -105,6 +106,12 @@ class Clock {
     adt_.fetch(wanted), dt_.fetch(wanted), trap_.fetch(wanted);
   }
 
+  // For the step after the fetched one. Under heavy traffic, a trip to DRAM takes longer than a step.
+  __device__ __forceinline__ void prefetch_steps(int remaining) const {
+    if (own_token_ < remaining)
+      ptx::prefetch(adt_.place(-1)), ptx::prefetch(dt_.place(-1)), ptx::prefetch(trap_.place(-1));
+  }
+
   __device__ __forceinline__ void fetch_angles(int remaining, int block, int steps_back = 0) {
     const int count = kBlockAngles * block + at_.lane < shape_.angles ? remaining - kOwn * at_.warp : 0;
     const auto fetch_as = [&]<class Bits>(Bits, bool whole) {
@@ -112,7 +119,8 @@ class Clock {
       const uint32_t pitch = in_.angles.stride[1];
 #pragma unroll
       for (int i = 0; i < kOwn; ++i) {
-        raw_angles_[i] = ptx::load_global_if<Bits>((whole ? 0 : i) < count, ptx::displace(first, pitch, i * sizeof(Bits)), 0);
+        raw_angles_[i] =
+            ptx::load_global_if<Bits>((whole ? 0 : i) < count, ptx::displace(first, pitch, i * sizeof(Bits)), 0);
       }
     };
     if (angles_.wide()) [[unlikely]] {

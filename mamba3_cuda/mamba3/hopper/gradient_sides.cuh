@@ -5,7 +5,8 @@
 
 namespace mamba3::hopper {
 
-// Sixteen angles of an accumulator of N columns: two blocks of 16 columns, of which a thread has four pairs in each row.
+// Sixteen angles of an accumulator of N columns: two blocks of 16 columns, of which a thread has four pairs in each
+// row.
 template <int N, bool kInterleaved>
 struct AngleGroup {
   static constexpr int kCount = N / 32;
@@ -27,7 +28,8 @@ class SideRole {
   static constexpr int N = G::N;
   static constexpr int kTurnedGroups = 2 * kBlocks;
 
-  __device__ __forceinline__ SideRole(const BackwardContext& p, const TileWork& work, typename G::Shared& shared, int side)
+  __device__ __forceinline__ SideRole(const BackwardContext& p, const TileWork& work, typename G::Shared& shared,
+                                      int side)
       : p_(p), work_(work), shared_(shared), side_(side) {}
 
   __device__ __forceinline__ void run() {
@@ -38,13 +40,14 @@ class SideRole {
     }
     for (uint32_t step = 0; step < work_.heads; ++step) {
       Stage& stage = shared_.stages[step % 2];
-      shared_.prepared.wait(step);
-      shared_.crosses_ready.template wait_before<1>(step);  // so the other side has finished with the last X
-      rotate_keys(stage);
-      if (side_ == kKeySide) contract_states(stage);
       float dx[N / 2];
       uint32_t operand[16];
+      shared_.prepared.wait(step);
       read_operand(operand, side_ == kQuerySide, stage.record.dy, stage.values);
+      shared_.values_read[step].arrive_warp();
+      shared_.sums_ready.template wait_before<1>(step);  // so the others have finished with the last X
+      rotate_keys(stage);
+      if (side_ == kKeySide) contract_states(stage);
       ptx::fence_async_shared();
       shared_.rotated_ready[step].arrive_warp();
 
@@ -52,14 +55,14 @@ class SideRole {
       multiply(dx, operand, stage.state_of(side_), false);
       weigh_state_product(dx, stage);
       // dQ += scores K, or dK += scores' Q. Both use the same rounded scores, so that their crosses cancel exactly.
-      shared_.scores_ready.wait(step);
+      shared_.scores_ready.wait(step), shared_.rotated_ready.wait(step);
       read_operand(operand, side_ == kKeySide, stage.values, stage.values);
       multiply(dx, operand, shared_.rotated[1 - side_], true);
 
       ptx::sync_threads(G::kSideBarriers + side_, kGroupThreads);  // the crosses overwrite the state
 #pragma unroll
       for (int group = 0; group < kTurnedGroups; ++group) write_crosses(dx, stage, group);
-      shared_.crosses_ready[step].arrive_warp();
+      shared_.sums_ready[step].arrive_warp();
 
       if (p_.dfinal.k && side_ == kKeySide && work_.remaining <= G::kTokens && work_.slice == 0) [[unlikely]] {
         add_final_key(dx, step);
@@ -76,13 +79,16 @@ class SideRole {
  private:
   __device__ __forceinline__ uint32_t row(int h) const { return 16 * at_.warp + 8 * h + at_.g; }
   __device__ __forceinline__ uint32_t token(int h) const { return (16 * at_.warp + 8 * h) % G::kTokens + at_.g; }
-  __device__ __forceinline__ uint32_t rank(int h) const { return (16 * at_.warp + (G::R == 8 ? 8 * h : 0)) / G::kTokens; }
+  __device__ __forceinline__ uint32_t rank(int h) const {
+    return (16 * at_.warp + (G::R == 8 ? 8 * h : 0)) / G::kTokens;
+  }
   __device__ __forceinline__ uint32_t position(int group) const { return 16 * (group % 2 ^ at_.g % 2) + 4 * at_.c; }
 
   __device__ __forceinline__ void read_group(float (&x)[16], const KeyTile& tile, int group) const {
     uint32_t words[8];
 #pragma unroll
-    for (int i = 0; i < 2; ++i) ptx::load_matrices<false>(words + 4 * i, tile.at_block(fragment_, Group::block(group, i)));
+    for (int i = 0; i < 2; ++i)
+      ptx::load_matrices<false>(words + 4 * i, tile.at_block(fragment_, Group::block(group, i)));
 #pragma unroll
     for (int i = 0; i < 8; ++i) x[2 * i] = unpack<T>(words[i]).x, x[2 * i + 1] = unpack<T>(words[i]).y;
   }
@@ -108,7 +114,8 @@ class SideRole {
 
   // Left operands go through registers, so that the sides differ in their loads and not in their products.
   template <class Rows, class Columns>
-  __device__ __forceinline__ void read_operand(uint32_t (&a)[16], bool transposed, const Rows& rows, const Columns& columns) const {
+  __device__ __forceinline__ void read_operand(uint32_t (&a)[16], bool transposed, const Rows& rows,
+                                               const Columns& columns) const {
     if (transposed) {
       const uint32_t fragment = std::is_same_v<Rows, Tile<kRows>> ? transposed_fragment_ : dy_fragment_;
 #pragma unroll
@@ -121,7 +128,8 @@ class SideRole {
   }
 
   template <class Right>
-  static __device__ __forceinline__ void multiply(float (&dx)[N / 2], const uint32_t (&left)[16], const Right& right, bool accumulate) {
+  static __device__ __forceinline__ void multiply(float (&dx)[N / 2], const uint32_t (&left)[16], const Right& right,
+                                                  bool accumulate) {
     if (accumulate) wgmma::pin(dx);
     wgmma::fence();
 #pragma unroll
@@ -209,7 +217,8 @@ class SideRole {
       }
       if (side_ == kQuerySide && group < kTurnedGroups) {
 #pragma unroll
-        for (int k = 0; k < 4; ++k) crosses[group % 2 * 4 + k] = cross_of(x, dx, group, k, 0) + cross_of(x, dx, group, k, 1);
+        for (int k = 0; k < 4; ++k)
+          crosses[group % 2 * 4 + k] = cross_of(x, dx, group, k, 0) + cross_of(x, dx, group, k, 1);
         if (group % 2) {
           reduce_scatter<8>(crosses, at_.lane);
           stage.query_cross[at_.warp][group / 2 * kBlockAngles + at_.g / 4 * 16 + 4 * at_.c + at_.g % 4] = crosses[0];
@@ -220,7 +229,8 @@ class SideRole {
     for (int h = 0; h < 2; ++h) stage.state_dots[side_][row(h)] = row_sum(dots[h][0] + dots[h][1]);
   }
 
-  static __device__ __forceinline__ float cross_of(const float (&x)[16], const float (&dx)[N / 2], int group, int k, int h) {
+  static __device__ __forceinline__ float cross_of(const float (&x)[16], const float (&dx)[N / 2], int group, int k,
+                                                   int h) {
     const int low = Group::low(k, h), high = Group::high(k, h);
     return cross(x[low], x[high], dx[Group::index(group, low)], dx[Group::index(group, high)]);
   }
@@ -244,7 +254,8 @@ class SideRole {
       const bool is_last = token(h) + 1 == work_.remaining;
 #pragma unroll
       for (int i = 0; i < N / 4; ++i) {
-        dx[i / 2 * 4 + 2 * h + i % 2] += __uint_as_float(ptx::load_global_if<uint32_t>(is_last, from + i / 2 * 8 + i % 2, 0));
+        dx[i / 2 * 4 + 2 * h + i % 2] +=
+            __uint_as_float(ptx::load_global_if<uint32_t>(is_last, from + i / 2 * 8 + i % 2, 0));
       }
     }
   }
@@ -256,7 +267,8 @@ class SideRole {
       read_turns(turns, stage, group, h);
 #pragma unroll
       for (int k = 0; k < 4; ++k) {
-        rotate(dx[Group::index(group, Group::low(k, h))], dx[Group::index(group, Group::high(k, h))], {turns[k].x, -turns[k].y});
+        rotate(dx[Group::index(group, Group::low(k, h))], dx[Group::index(group, Group::high(k, h))],
+               {turns[k].x, -turns[k].y});
       }
     }
   }
@@ -276,7 +288,8 @@ class SideRole {
       reduce_scatter<N / 4>(sums, at_.lane);
 #pragma unroll
       for (int j = 0; j < N / 64; ++j) {
-        store_pair(to + (kRanks * at_.warp + h) * N + 8 * (N / 64 * at_.g + j) + 2 * at_.c, sums[2 * j], sums[2 * j + 1]);
+        store_pair(to + (kRanks * at_.warp + h) * N + 8 * (N / 64 * at_.g + j) + 2 * at_.c, sums[2 * j],
+                   sums[2 * j + 1]);
       }
     }
   }

@@ -1,4 +1,5 @@
-// How the hopper kernels cut up a call, and the workspace that takes. Plain C++: the planner and the launchers share it.
+// How the hopper kernels cut up a call, and the workspace that takes. Plain C++: the planner and the launchers share
+// it.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +12,7 @@ namespace mamba3::hopper {
 constexpr int kRows = 64;      // of a tile: ranks times tokens, ranks outermost
 constexpr int kChannels = 64;  // a head is scanned in slices of this many channels; a strand is one slice of one head
 constexpr int kMaxAngles = 64;
-constexpr int kBlockAngles = 32;  // angles are taken in blocks, a lane to each
+constexpr int kBlockAngles = 32;          // angles are taken in blocks, a lane to each
 constexpr int kSharedBytes = 227 * 1024;  // a block has an SM to itself
 
 constexpr int tile_tokens(const Shape& shape) { return kRows / shape.rank; }
@@ -60,20 +61,23 @@ struct CutBuffers {
 
 CutBuffers take_cut_buffers(Arena& arena, const Shape& shape, int heads, const Split& split);
 
-constexpr int record_bytes(int d_state) { return 2 * kChannels * (2 * d_state + kRows); }
+constexpr int record_bytes(int d_state, bool with_states) {
+  return 2 * kChannels * (kRows + with_states * 2 * d_state);
+}
 
 // What the backward's sweeps leave for its gradient kernel. Indexed by tile, then strand.
 struct Records {
   char* tiles;    // a TileRecord each
   float* phases;  // kMaxAngles each, at the tile's start
+  bool with_states;
 };
 
 // Gradients of the weights per channel, still to be summed over work items: (items, H, R, P).
 struct ChannelSums {
   View<4> mimo_v;
   View<4> mimo_z;  // before the factor mimo_o norm_weight
-  View<4> out;   // of the product of mimo_o and norm_weight
-  View<4> skip;  // of D; R is 1
+  View<4> out;     // of the product of mimo_o and norm_weight
+  View<4> skip;    // of D; R is 1
 };
 
 // Which parts of the backward a call needs.
@@ -84,10 +88,11 @@ struct BackwardNeeds {
   bool angles_per_head = false;
   bool initial_state = false;  // is given
   bool final_state = false;    // has a gradient
+  bool final_frame = false;    // its ssm or k has, so they are computed again
 };
 
-// A block of the gradient kernel sums dq and dk over a chunk of heads of one group. To bound the records, a large call takes
-// its chunks in two rounds.
+// A block of the gradient kernel sums dq and dk over a chunk of heads of one group. To bound the records, a large call
+// takes its chunks in several rounds.
 struct BackwardSchedule {
   int64_t tiles;  // for packed sequences an upper bound
   int chunks, round_chunks;
@@ -111,19 +116,19 @@ enum TokenGradient { kOfAdt, kOfGamma, kOfRest, kOfPhaseStep, kTokenGradients };
 struct BackwardBuffers {
   CutBuffers cuts;
   Records records;
-  float* weights;         // (H, slices, weight_count)
-  float* key_sums;        // (parts, q or k, B, S, R, N)
-  float* bias_sums;       // (tiles, H, slices, q or k, bias_parts, N)
-  float* token_sums;      // (slices, B, H, S, kTokenGradients)
-  float* final_ssm;       // (n, H, P, N)
-  float* final_k;         // (n, R, H, N)
-  float* final_v;         // (n, H, P)
-  float* initial_dssm;    // (n, H, P, N)
-  float* angle_offsets;   // (n, H, kMaxAngles): what the final state adds to the gradient of every phase
-  float* first_rest;      // (n, H): the gradient of the first token's `rest`
-  float* zeroed;          // covers those below
+  float* weights;        // (H, slices, weight_count)
+  float* key_sums;       // (parts, q or k, B, S, R, N)
+  float* bias_sums;      // (tiles, H, slices, q or k, bias_parts, N)
+  float* token_sums;     // (slices, B, H, S, kTokenGradients)
+  float* final_ssm;      // (n, H, P, N)
+  float* final_k;        // (n, R, H, N)
+  float* final_v;        // (n, H, P)
+  float* initial_dssm;   // (n, H, P, N)
+  float* angle_offsets;  // (n, H, kMaxAngles): what the final state adds to the gradient of every phase
+  float* first_rest;     // (n, H): the gradient of the first token's `rest`
+  float* zeroed;         // covers those below
   int64_t zeroed_count;
-  float* angle_sums;      // (parts, or strands if the angles are per head, angle blocks, B, S, kBlockAngles)
+  float* angle_sums;  // (parts, or strands if the angles are per head, angle blocks, B, S, kBlockAngles)
   ChannelSums channel_sums;
 };
 

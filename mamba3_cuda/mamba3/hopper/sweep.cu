@@ -25,7 +25,8 @@ __global__ void __launch_bounds__(kChainThreads) chain_kernel(const __grid_const
   if (segment.first_step != p.split.lead_tiles) return;
   const int cuts = ceil_div(segment.tiles - p.split.lead_tiles, p.split.segment_tiles);
 
-  const int index = blockIdx.x % parts * kChainThreads + threadIdx.x, channel = index / (N / 4), angle = index % (N / 4) * 2;
+  const int index = blockIdx.x % parts * kChainThreads + threadIdx.x, channel = index / (N / 4),
+            angle = index % (N / 4) * 2;
   const bool interleaved = p.options.interleaved;
   const int column = interleaved ? 2 * angle : angle, apart = interleaved ? 2 : N / 2;
   const auto number = [&](int cut) { return int64_t{first_cut + cut} * strands + strand; };
@@ -69,7 +70,8 @@ __global__ void __launch_bounds__(kChainThreads) chain_kernel(const __grid_const
 
 template <Pass kPass>
 const void* sweep_kernel_of(const Shape& shape) {
-  return with_type_and_size(shape, [&]<DType kDType, int N>() { return sweep_kernel_of_rank<kDType, N, kPass>(shape.rank); });
+  return with_type_and_size(shape,
+                            [&]<DType kDType, int N>() { return sweep_kernel_of_rank<kDType, N, kPass>(shape.rank); });
 }
 
 }  // namespace
@@ -107,13 +109,13 @@ cudaError_t launch_forward(const ForwardParams& params, const Device& device, vo
   const Split split = choose_split(shape, shape.heads, device);
   Arena arena(workspace);
   SweepParams sweep{.shape = shape,
-                       .in = params.in,
-                       .options = params.options,
-                       .boundary = params.boundary,
-                       .out = params.y,
-                       .heads = shape.heads,
-                       .split = split,
-                       .cuts = take_cut_buffers(arena, shape, shape.heads, split)};
+                    .in = params.in,
+                    .options = params.options,
+                    .boundary = params.boundary,
+                    .out = params.y,
+                    .heads = shape.heads,
+                    .split = split,
+                    .cuts = take_cut_buffers(arena, shape, shape.heads, split)};
   return launch_sweep(Pass::kForward, sweep, stream);
 }
 

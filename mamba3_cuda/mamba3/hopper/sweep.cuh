@@ -58,13 +58,15 @@ struct ValueOperand {
 template <class S>
 __device__ __forceinline__ TileContext<S> tile_at(uint32_t step, const SweepParams& p, const Work& work,
                                                   typename S::Shared& shared, const Place& at, Channels<S>& channels) {
-  return {p, work, shared, at, channels, shared.values[step % S::kValueStages], step, S::stretch_of(work, step).remaining};
+  return {
+      p, work, shared, at, channels, shared.values[step % S::kValueStages], step, S::stretch_of(work, step).remaining};
 }
 
 // Starts the update of the state. `weighted` must stay untouched until it is done.
 template <class S>
-__device__ __forceinline__ void start_update(float (&state)[S::N / 2], uint32_t (&weighted)[16], const float (&values)[32],
-                                             const typename S::Shared& shared, int stage, const Place& at) {
+__device__ __forceinline__ void start_update(float (&state)[S::N / 2], uint32_t (&weighted)[16],
+                                             const float (&values)[32], const typename S::Shared& shared, int stage,
+                                             const Place& at) {
   using T = typename S::T;
   const auto& scalars = shared.scalars[stage];
   const TokenFactors<S> factors(S::kBackwards ? scalars.from_start : scalars.to_end, at);
@@ -76,7 +78,8 @@ __device__ __forceinline__ void start_update(float (&state)[S::N / 2], uint32_t 
   wgmma::pin(state), wgmma::pin(weighted);
   wgmma::fence();
 #pragma unroll
-  for (int i = 0; i < 4; ++i) wgmma::multiply<T>(state, weighted + 4 * i, shared.keys[stage].writers.over_rows(i), true);
+  for (int i = 0; i < 4; ++i)
+    wgmma::multiply<T>(state, weighted + 4 * i, shared.keys[stage].writers.over_rows(i), true);
   wgmma::commit();
 }
 
@@ -115,7 +118,9 @@ __device__ __forceinline__ void scan(float (&state)[S::N / 2], const SweepParams
       wgmma::multiply<T>(y, packed_state + 4 * i, shared.keys[stage].readers.over_columns(i), i > 0);
     }
     wgmma::commit();
-    if constexpr (S::kPass != Pass::kForward) S::record_of(p, work, step).states[S::kBackwards].store(at, packed_state);
+    if (S::kPass != Pass::kForward && p.records.with_states) {
+      S::record_of(p, work, step).states[S::kBackwards].store(at, packed_state);
+    }
 
     const TileContext<S> tile = tile_at(step, p, work, shared, at, channels);
     ValueOperand<S> values(tile, dy_fragment);

@@ -22,7 +22,7 @@ struct SweepParams {
   Rows out;           // y, dz or dv
   Rows dy;
   Records records;
-  ChannelSums sums;  // the pass fills in those that it can
+  ChannelSums sums;       // the pass fills in those that it can
   int first_head, heads;  // those that this sweep covers
   Split split;
   CutBuffers cuts;

@@ -75,7 +75,8 @@ template <class S>
 __device__ __forceinline__ void read_start_state(float (&state)[S::N / 2], const SweepParams& p, const Work& work,
                                                  typename S::Shared& shared, const Place& at) {
   if (work.resumed || (work.cut_before >= 0 && !work.summary)) {
-    (work.resumed ? StatePart::of(p.boundary.initial.ssm, work, at) : StatePart::at_cut<S::N>(p, work, work.cut_before, at))
+    (work.resumed ? StatePart::of(p.boundary.initial.ssm, work, at)
+                  : StatePart::at_cut<S::N>(p, work, work.cut_before, at))
         .load(state);
     if (!S::kBackwards && work.resumed && work.steps > 0) add_previous_token<S>(state, p, work, shared, at);
   } else {
@@ -98,7 +99,8 @@ __device__ __forceinline__ void write_last_token(const SweepParams& p, const Wor
     float key = 0;
     if (work.steps > 0) {
       const auto& keys = shared.keys[(work.steps - 1) % S::kKeyStages].writers;
-      key = *reinterpret_cast<const T*>(keys.bytes + keys.offset(r * S::kTokens + (sequence.length() - 1) % S::kTokens, n));
+      key = *reinterpret_cast<const T*>(keys.bytes +
+                                        keys.offset(r * S::kTokens + (sequence.length() - 1) % S::kTokens, n));
     } else if (work.resumed) {
       key = load<T>(initial.k, work.state_row, r, work.head, n);
     }

@@ -77,7 +77,8 @@ class Channels {
 #pragma unroll
     for (int first = 0; first < S::R; first += 4) {
       const int r = (first + at.c) % S::R;
-      const float2 v = pair_of(1.f, p.in.mimo_v, r), z = pair_of(1.f, p.in.mimo_z, r), out = pair_of(1.f, p.in.mimo_o, r);
+      const float2 v = pair_of(1.f, p.in.mimo_v, r), z = pair_of(1.f, p.in.mimo_z, r),
+                   out = pair_of(1.f, p.in.mimo_o, r);
       shared.weights.v[r][at.thread / 4] = v;
       shared.weights.z[r][at.thread / 4] = z;
       shared.weights.out[r][at.thread / 4] = {out.x * norm_weight.x, out.y * norm_weight.y};

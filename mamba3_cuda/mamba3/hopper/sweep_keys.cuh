@@ -23,8 +23,8 @@ __device__ __forceinline__ void clock_role(const SweepParams& p, const Work& wor
   const uint32_t panel = at.warp % KeyTile::kPanels;
   const CUtensorMap& map = (at.warp < KeyTile::kPanels) == S::kBackwards ? p.q_map : p.k_map;
   const Stretch first = S::stretch_of(work, 0);
-  Clock<T, S::kTokens> clock(p.shape, p.in, p.options, first, 0, S::kBackwards ? -S::kTokens : S::kTokens, shared.totals,
-                             S::kClockBarrier, at);
+  Clock<T, S::kTokens> clock(p.shape, p.in, p.options, first, 0, S::kBackwards ? -S::kTokens : S::kTokens,
+                             shared.totals, S::kClockBarrier, at);
   clock.fetch_steps(first.remaining);
   clock.fetch_angles(first.remaining, blocks - 1);
 
@@ -59,8 +59,8 @@ __device__ __forceinline__ void clock_role(const SweepParams& p, const Work& wor
     shared.tile_done.template wait_before<S::kKeyStages>(step);
     if (at.warp < key_panels<S>(work) && ptx::elect()) {
       shared.keys_loaded[step].arrive_expecting(KeyTile::kPanelBytes);
-      ptx::load_box(shared.keys[stage].writers.address() + at.warp * KeyTile::kPanelBytes, map, shared.keys_loaded[step],
-                    64 * panel, here.token, 0, group, here.row);
+      ptx::load_box(shared.keys[stage].writers.address() + at.warp * KeyTile::kPanelBytes, map,
+                    shared.keys_loaded[step], 64 * panel, here.token, 0, group, here.row);
     }
     const auto finish_block = [&](int block) {
       if (S::kPass == Pass::kReplay && !work.summary && at.warp == 0) *recorded_phase(step, block) = phase[block];
@@ -80,6 +80,7 @@ __device__ __forceinline__ void clock_role(const SweepParams& p, const Work& wor
     clock.sum_phases(clock.rates());
     clock.advance();
     clock.fetch_steps(next_remaining);
+    if (S::R == 1) clock.prefetch_steps(S::stretch_of(work, step + 2).remaining);
     clock.fetch_angles(next_remaining, blocks - 1);
     finish_block(0);
     decay_sum += clock.tile_decay();
@@ -93,7 +94,8 @@ __device__ __forceinline__ void clock_role(const SweepParams& p, const Work& wor
     const int angle = kBlockAngles * block + at.lane;
     if (S::kBackwards || angle >= p.shape.angles) continue;
     if (work.cut_after >= 0) {
-      (work.summary ? p.cuts.phase_sums : p.cuts.phases)[work.at_cut(work.cut_after) * kMaxAngles + angle] = phase[block];
+      (work.summary ? p.cuts.phase_sums : p.cuts.phases)[work.at_cut(work.cut_after) * kMaxAngles + angle] =
+          phase[block];
     } else if (p.boundary.final.angle && work.slice == 0) {
       *p.boundary.final.angle.template at<float>(work.state_row, work.head, angle) =
           work.steps > 0 ? to_state_angle(phase[block]) : initial_angle[block];
@@ -169,14 +171,17 @@ __device__ __forceinline__ void rotation_role(const SweepParams& p, const Work& 
   const uint32_t first_turn = kept((first_token * kBlockAngles + 4 * own_quad) * sizeof(uint32_t));
   uint32_t turn = 0;
   for (uint32_t step = 0; step < work.steps; ++step) {
-    const auto tile = [&](int side) { return shared.keys[step % S::kKeyStages].writers.address() + side * sizeof(Tile<kRows, S::N>); };
+    const auto tile = [&](int side) {
+      return shared.keys[step % S::kKeyStages].writers.address() + side * sizeof(Tile<kRows, S::N>);
+    };
     // Two rows at a time, of the blocks from `low` to `high`; only the lowest is turned. The loop stays rolled, because
     // all the roles together must fit in the instruction cache.
     const auto transform = [&](int low, int high) {
       shared.turns_ready.wait(turn);
       uint32_t offset = first_offset, turns_at = ptx::shared_address(&shared.turns[turn % 2]) + first_turn;
 #pragma unroll 1
-      for (int pair = 0; pair < 2; ++pair, offset = Quad::move(offset, 0, 2, 0), turns_at += 2 * sizeof(shared.turns[0].pairs[0])) {
+      for (int pair = 0; pair < 2;
+           ++pair, offset = Quad::move(offset, 0, 2, 0), turns_at += 2 * sizeof(shared.turns[0].pairs[0])) {
         Quad quads[kMaxBlocks][2][kSides];
         uint32_t pairs[2][4];
 #pragma unroll
@@ -185,12 +190,13 @@ __device__ __forceinline__ void rotation_role(const SweepParams& p, const Work& 
           quads[block][down][side].load(tile(side), offset, block, down);
         }
 #pragma unroll
-        for (int down = 0; down < 2; ++down) ptx::load_shared<4>(pairs[down], turns_at + down * sizeof(shared.turns[0].pairs[0]));
+        for (int down = 0; down < 2; ++down)
+          ptx::load_shared<4>(pairs[down], turns_at + down * sizeof(shared.turns[0].pairs[0]));
 #pragma unroll
         for (int i = 0; i < (high - low + 1) * 2 * kSides; ++i) {
           const int block = high - i / kSides / 2, down = i / kSides % 2, side = i % kSides;
-          const float2 turns[4] = {unpack<f16>(pairs[down][0]), unpack<f16>(pairs[down][1]), unpack<f16>(pairs[down][2]),
-                                   unpack<f16>(pairs[down][3])};
+          const float2 turns[4] = {unpack<f16>(pairs[down][0]), unpack<f16>(pairs[down][1]),
+                                   unpack<f16>(pairs[down][2]), unpack<f16>(pairs[down][3])};
           quads[block][down][side].template transform<T>(bias[side][block], block == low ? turns : nullptr);
           quads[block][down][side].store(tile(side), offset, block, down);
         }

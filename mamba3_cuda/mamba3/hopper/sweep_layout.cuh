@@ -88,10 +88,13 @@ struct Sweep {
     return {work.sequence.row, work.head, token, step < work.steps ? work.sequence.end - token : 0};
   }
 
-  static __device__ __forceinline__ int record_step(const Work& work) { return kBackwards ? -work.strands : work.strands; }
+  static __device__ __forceinline__ int record_step(const Work& work) {
+    return kBackwards ? -work.strands : work.strands;
+  }
 
   static __device__ __forceinline__ TileRecord<N>& record_of(const SweepParams& p, const Work& work, int step) {
-    return reinterpret_cast<TileRecord<N>*>(p.records.tiles)[work.first_record + int64_t{step} * record_step(work)];
+    const int64_t number = work.first_record + int64_t{step} * record_step(work);
+    return *reinterpret_cast<TileRecord<N>*>(p.records.tiles + number * record_bytes(N, p.records.with_states));
   }
 };
 

@@ -18,10 +18,13 @@ constexpr int kGroupThreads = 128;
 __device__ __forceinline__ uint32_t uniform(uint32_t value) { return __shfl_sync(kAllLanes, value, 0); }
 __device__ __forceinline__ uint32_t kept(uint32_t value) { return __shfl_sync(kAllLanes, value, threadIdx.x); }
 
+// Of a struct in shared memory.
 template <class Struct>
 __device__ __forceinline__ Struct uniform_copy(const Struct& from) {
+  static_assert(alignof(Struct) == 8);
   uint32_t words[sizeof(Struct) / 4];
-  memcpy(words, &from, sizeof(Struct));
+#pragma unroll
+  for (int i = 0; i < sizeof(Struct) / 4; i += 2) ptx::load_shared<2>(words + i, ptx::shared_address(&from) + 4 * i);
 #pragma unroll
   for (uint32_t& word : words) word = uniform(word);
   Struct copy;
@@ -142,8 +145,8 @@ __device__ __forceinline__ void pack_all(uint32_t (&packed)[kCount], const float
   for (int i = 0; i < kCount; ++i) packed[i] = pack<T>(values[2 * i], values[2 * i + 1]);
 }
 
-// Sums `x` over the lanes that differ in the bits from kTop down to kBottom, and deals the sums out among those lanes in
-// order: x[0], x[1].. become this lane's share. With too few to go round, the lanes that differ in the last bits get
+// Sums `x` over the lanes that differ in the bits from kTop down to kBottom, and deals the sums out among those lanes
+// in order: x[0], x[1].. become this lane's share. With too few to go round, the lanes that differ in the last bits get
 // copies.
 template <int kCount, int kTop = 16, int kBottom = 4>
 __device__ __forceinline__ void reduce_scatter(float* x, int lane) {

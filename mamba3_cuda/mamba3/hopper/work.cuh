@@ -1,11 +1,11 @@
 // Which tiles a block of a sweep scans. Blocks work this out from cu_seqlens, so the host never reads it.
 //
-// The work items are: the lead of each sequence; the segment after each cut; and, for packed input, the margins before and
-// after all sequences. Each item has a block per strand.
+// The work items are: the lead of each sequence; the segment after each cut; and, for packed input, the margins before
+// and after all sequences. Each item has a block per strand.
 #pragma once
 
-#include "mamba3/hopper/sweep.h"
 #include "mamba3/hopper/record.cuh"
+#include "mamba3/hopper/sweep.h"
 
 namespace mamba3::hopper {
 
@@ -65,7 +65,8 @@ __device__ __forceinline__ bool find_segment(const SweepParams& p, int item, int
   segment.tiles = segment.steps = ceil_div(segment.sequence.length(), tokens);
   segment.first_step = 0;
   segment.cut_before = segment.cut_after = -1;
-  if (split.cuts == 0 || segment.tiles <= split.lead_tiles || (p.shape.packed && !has_long_sequence(p, tokens))) return cut < 0;
+  if (split.cuts == 0 || segment.tiles <= split.lead_tiles || (p.shape.packed && !has_long_sequence(p, tokens)))
+    return cut < 0;
 
   const int first_cut = p.shape.packed ? segment.sequence.begin / span : segment.sequence.row * split.cuts_per_row;
   if (cut >= 0) {

@@ -1,0 +1,44 @@
+"""Every kind of launch of the forward and the backward, without the slow reference, for compute-sanitizer.
+
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 python tests/sanitize_scan.py
+
+Without the caching allocator, an access past a tensor is an access past its allocation.
+"""
+
+import torch
+from cases import RAGGED, strided_call
+from support import HOPPER, explicit_gradients, m3, make_call, random_cotangents, without
+
+SPECS = [
+    {"seqlen": 1},
+    {"seqlen": 197, "nheads": 3, "state": True, "num_angles": 5},
+    {"seqlen": 65, "rank": 4, "nheads": 6, "ngroups": 2, "options": ()},
+    {"seqlen": 50, "rank": 8, "headdim": 128, "norm": True, "state": True, "num_angles": 64, "per_head_angles": True},
+    {"lengths": RAGGED, "rank": 2, "d_state": 64, "dtype": torch.float16, "state": True, "side_dtype": torch.float32},
+    {"lengths": RAGGED, "headdim": 128, "norm": True, "per_channel_skip": True},
+    {"batch": 2, "seqlen": 2001, "nheads": 1, "state": True},
+    {"lengths": (901, 0, 17, 400), "nheads": 1, "rank": 4, "state": True, "headdim": 128},
+]
+
+
+def calls():
+    yield from (make_call(HOPPER, **spec) for spec in SPECS)
+    yield from (strided_call(HOPPER, layout, 2) for layout in ("aligned_projection", "odd_offset"))
+    for bounds in ([5, 900, 100, 10**6], [-7, 1500, 1500, 0], [1500, 0, 1500, 3]):
+        call = make_call(HOPPER, lengths=(500,) * 3, nheads=1, rank=4, state=True)
+        yield {**call, "cu_seqlens": torch.tensor(bounds, device="cuda")}
+
+
+def main():
+    for count, call in enumerate(calls(), 1):
+        explicit_gradients(HOPPER.backward, call, random_cotangents(HOPPER, call))
+        if "initial_state" in call:
+            rows = len(call["initial_state"].ssm)
+            slots = torch.arange(rows, device="cuda") * 2 - 1  # from before the pool to past it
+            m3.prefill(**without(call, "initial_state"), state=call["initial_state"], slots=slots, path="hopper")
+        torch.cuda.synchronize()
+        print(f"call {count} done")
+
+
+if __name__ == "__main__":
+    main()
