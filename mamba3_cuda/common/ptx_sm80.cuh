@@ -45,19 +45,20 @@ __device__ __forceinline__ const char* displace(const char* pointer, uint32_t a,
   return pointer;
 }
 
-// A load with no branch around it.
+// Zero unless wanted, with no branch around the load.
 template <class Bits>
-__device__ __forceinline__ uint32_t load_global_if(bool wanted, const void* from, uint32_t otherwise) {
+__device__ __forceinline__ uint32_t load_global_if(bool wanted, const void* from) {
+  uint32_t bits = 0;
   if constexpr (sizeof(Bits) == 4) {
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.u32 %0, [%2]; }"
-                 : "+r"(otherwise)
+                 : "+r"(bits)
                  : "r"(static_cast<int>(wanted)), "l"(from));
   } else {
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.u16 %0, [%2]; }"
-                 : "+r"(otherwise)
+                 : "+r"(bits)
                  : "r"(static_cast<int>(wanted)), "l"(from));
   }
-  return otherwise;
+  return bits;
 }
 
 __device__ __forceinline__ void sync_threads(int barrier, int threads) {

@@ -53,8 +53,8 @@ class Walker {
 
   // Only one of the loads happens. Given one register, the second would still wait for the first.
   __device__ __forceinline__ void fetch(bool wanted) {
-    wide_bits_ = ptx::load_global_if<uint32_t>(wanted && wide(), place_, 0);
-    narrow_bits_ = ptx::load_global_if<uint16_t>(wanted && !wide(), place_, 0);
+    wide_bits_ = ptx::load_global_if<uint32_t>(wanted && wide(), place_);
+    narrow_bits_ = ptx::load_global_if<uint16_t>(wanted && !wide(), place_);
   }
 
   template <class T>
@@ -108,8 +108,9 @@ class Clock {
 
   // For the step after the fetched one. Under heavy traffic, a trip to DRAM takes longer than a step.
   __device__ __forceinline__ void prefetch_steps(int remaining) const {
-    if (own_token_ < remaining)
+    if (own_token_ < remaining) {
       ptx::prefetch(adt_.place(-1)), ptx::prefetch(dt_.place(-1)), ptx::prefetch(trap_.place(-1));
+    }
   }
 
   __device__ __forceinline__ void fetch_angles(int remaining, int block, int steps_back = 0) {
@@ -120,7 +121,7 @@ class Clock {
 #pragma unroll
       for (int i = 0; i < kOwn; ++i) {
         raw_angles_[i] =
-            ptx::load_global_if<Bits>((whole ? 0 : i) < count, ptx::displace(first, pitch, i * sizeof(Bits)), 0);
+            ptx::load_global_if<Bits>((whole ? 0 : i) < count, ptx::displace(first, pitch, i * sizeof(Bits)));
       }
     };
     if (angles_.wide()) [[unlikely]] {

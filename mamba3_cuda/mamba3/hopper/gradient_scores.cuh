@@ -17,8 +17,9 @@ class ScoresRole {
 
   __device__ __forceinline__ void run() {
     for (Stage& stage : shared_.stages) {
-      for (uint32_t i = 0; i < std::size(stage.column_flow[0]); i += 16)
+      for (uint32_t i = 0; i < std::size(stage.column_flow[0]); i += 16) {
         stage.column_flow[at_.warp][i + at_.lane % 16] = 0;
+      }
     }
     __syncwarp();
     for (uint32_t step = 0; step < work_.heads; ++step) {
@@ -48,11 +49,13 @@ class ScoresRole {
       const float w[8] = {weights[0].x, weights[0].y, weights[0].z, weights[0].w,
                           weights[1].x, weights[1].y, weights[1].z, weights[1].w};
       uint32_t words[4] = {};
-      if (token < work_.remaining)
+      if (token < work_.remaining) {
         ptx::load_shared<4>(words, shared_.v_address(step) + Tile<kRows>::offset(token, column));
+      }
 #pragma unroll
-      for (int j = 0; j < 4; ++j)
+      for (int j = 0; j < 4; ++j) {
         words[j] = pack<T>(unpack<T>(words[j]).x * w[2 * j], unpack<T>(words[j]).y * w[2 * j + 1]);
+      }
       ptx::store_shared<4>(
           stage.values.address() + Tile<kRows>::offset(first_row, column) + 16 * i * Tile<kRows>::kRowBytes, words);
     }
@@ -65,8 +68,9 @@ class ScoresRole {
     float yv[32];
     wgmma::fence();
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
+    for (int i = 0; i < 4; ++i) {
       wgmma::multiply<T>(yv, stage.record.dy.over_rows(i), stage.values.over_columns(i), i > 0);
+    }
     wgmma::commit();
     wgmma::wait<0>();
     wgmma::pin(yv);
@@ -81,8 +85,9 @@ class ScoresRole {
         mask.template apply<T>(words, yv, slot, block);
         ptx::store_matrices<false>(stage.values.at_block(fragment_, mask.block_of(slot)), words);
 #pragma unroll
-        for (int i = 0; i < 8; ++i)
+        for (int i = 0; i < 8; ++i) {
           paths[slot][i] = mask.pick(yv, slot, i) * (mask.is_same_token(slot, i) ? 1.f : block.earlier[i]);
+        }
       }
     });
     shared_.scores_ready[step].arrive_warp();

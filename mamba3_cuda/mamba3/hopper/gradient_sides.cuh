@@ -87,8 +87,9 @@ class SideRole {
   __device__ __forceinline__ void read_group(float (&x)[16], const KeyTile& tile, int group) const {
     uint32_t words[8];
 #pragma unroll
-    for (int i = 0; i < 2; ++i)
+    for (int i = 0; i < 2; ++i) {
       ptx::load_matrices<false>(words + 4 * i, tile.at_block(fragment_, Group::block(group, i)));
+    }
 #pragma unroll
     for (int i = 0; i < 8; ++i) x[2 * i] = unpack<T>(words[i]).x, x[2 * i + 1] = unpack<T>(words[i]).y;
   }
@@ -217,8 +218,9 @@ class SideRole {
       }
       if (side_ == kQuerySide && group < kTurnedGroups) {
 #pragma unroll
-        for (int k = 0; k < 4; ++k)
+        for (int k = 0; k < 4; ++k) {
           crosses[group % 2 * 4 + k] = cross_of(x, dx, group, k, 0) + cross_of(x, dx, group, k, 1);
+        }
         if (group % 2) {
           reduce_scatter<8>(crosses, at_.lane);
           stage.query_cross[at_.warp][group / 2 * kBlockAngles + at_.g / 4 * 16 + 4 * at_.c + at_.g % 4] = crosses[0];
@@ -255,7 +257,7 @@ class SideRole {
 #pragma unroll
       for (int i = 0; i < N / 4; ++i) {
         dx[i / 2 * 4 + 2 * h + i % 2] +=
-            __uint_as_float(ptx::load_global_if<uint32_t>(is_last, from + i / 2 * 8 + i % 2, 0));
+            __uint_as_float(ptx::load_global_if<uint32_t>(is_last, from + i / 2 * 8 + i % 2));
       }
     }
   }

@@ -26,10 +26,8 @@ class TimesRole {
     const int64_t angle_part = p.angles_per_head ? work.strand(shape, 0) : work.part;
     angle_sums_ = p.buffers.angle_sums + angle_part * angle_blocks(shape) * angle_plane() +
                   (work.row * shape.seqlen + first_token) * kBlockAngles + at_.lane;
-    token_sums_ =
-        p.buffers.token_sums + (((work.slice * shape.batch + work.row) * shape.heads + work.first_head) * shape.seqlen +
-                                first_token + at_.lane) *
-                                   kTokenGradients;
+    const int64_t line = (work.slice * shape.batch + work.row) * shape.heads + work.first_head;
+    token_sums_ = p.buffers.token_sums + (line * shape.seqlen + first_token + at_.lane) * kTokenGradients;
     phases_ = p.buffers.records.phases + work.record(p, 0) * kMaxAngles + at_.lane;
   }
 
@@ -89,8 +87,9 @@ class TimesRole {
       clock_.fetch_angles(work_.remaining, block, steps_back);
       const Rates rates = clock_.rates();
 #pragma unroll
-      for (int i = 0; i < kOwn; i += 2)
+      for (int i = 0; i < kOwn; i += 2) {
         store_pair(shared_.rates[block][i / 2][at_.thread], rates.of[i], rates.of[i + 1]);
+      }
     }
   }
 
@@ -112,10 +111,11 @@ class TimesRole {
 #pragma unroll
     for (int block = 0; block < G::kMaxBlocks; ++block) {
       const bool exists = kBlockAngles * block + at_.lane < p_.shape.angles;
-      start_phases[block] = __uint_as_float(ptx::load_global_if<uint32_t>(exists, phases_ + kBlockAngles * block, 0));
+      start_phases[block] = __uint_as_float(ptx::load_global_if<uint32_t>(exists, phases_ + kBlockAngles * block));
     }
-    if (step + 1 < work_.heads)
+    if (step + 1 < work_.heads) {
       clock_.prefetch_steps(work_.remaining), ptx::prefetch(phases_ + slices(p_.shape) * kMaxAngles);
+    }
     if (step == 0 || p_.in.angles.stride[2] != 0) [[unlikely]] {
       compute_rates(0);
     }
@@ -163,8 +163,9 @@ class TimesRole {
     for (int warp = 0; warp < 4; ++warp) total += stage.query_cross[warp][kBlockAngles * block + position_];
     sync();
 #pragma unroll
-    for (int warp = 0; warp < 3; ++warp)
+    for (int warp = 0; warp < 3; ++warp) {
       total -= warp < at_.thread / 32 ? shared_.cross_totals[block][warp][at_.lane] : 0.f;
+    }
 
     float dturns[kOwn];
 #pragma unroll
@@ -227,8 +228,9 @@ class TimesRole {
     if (two_blocks()) dstep = finish_angles(stage, step, G::kMaxBlocks - 1);
     dstep += finish_angles(stage, step, 0);
 #pragma unroll
-    for (int warp = 0; warp < 4; ++warp)
+    for (int warp = 0; warp < 4; ++warp) {
       dadt += warp < at_.thread / 32 ? shared_.flow_totals[warp].y : shared_.flow_totals[warp].x;
+    }
     dadt -= ended - ending;
 
     const Shape& shape = p_.shape;

@@ -47,8 +47,9 @@ class Mask {
     float picked = accumulator[8 * slot + i];
 #pragma unroll
     for (int back = 1; back < kSlots; ++back) {
-      if (is_diagonal(slot))
+      if (is_diagonal(slot)) {
         picked = at_.thread / 32 % kSlots == kSlots - 1 - back ? accumulator[8 * (slot - back) + i] : picked;
+      }
     }
     return picked;
   }

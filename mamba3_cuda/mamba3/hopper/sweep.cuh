@@ -2,25 +2,26 @@
 //
 // With Q and K biased and rotated, V = v mimo_v, and the scalars of clock.cuh, a tile going forward is
 //
-//   Y' = (S Q') from_start + V' scores' + D V'                  S  <- decay S  + (V' w to_end) K
+//   Y' = (S Q') from_start + V' scores' + D V'            S  <- decay S  + (V' to_end) K
 //
 // and going backward it is the mirror image, so the same code serves:
 //
-//   dV' = (dS K') w to_end + dY' scores + D dY'                 dS <- decay dS + (dY' from_start) Q
+//   dV' = (dS K') to_end + dY' scores + D dY'             dS <- decay dS + (dY' from_start) Q
 //
 // Everything is transposed so that the state, packed where it lies, is wgmma's register operand and is never stored.
 // Four warpgroups form a pipeline:
 //
-//   role       makes                                       for        registers
-//   clock      loads of q and k; scalars; cos and sin      rotation    88
-//   rotation   Q and K, in place                           scores     104
-//   scores     (Q K') * M                                  state       80
-//   state      loads of v and z; the above; the ending                240
+//   role       makes                                                   registers
+//   clock      loads of q and k; scalars; cos and sin                   88
+//   rotation   Q and K, in place                                       104
+//   scores     (Q K') * M; loads of v, z and dy; stores of the output   80
+//   state      the products above, and the pass's ending               240
 #pragma once
 
 #include "mamba3/hopper/sweep_boundary.cuh"
+#include "mamba3/hopper/sweep_clock.cuh"
 #include "mamba3/hopper/sweep_endings.cuh"
-#include "mamba3/hopper/sweep_keys.cuh"
+#include "mamba3/hopper/sweep_rotation.cuh"
 #include "mamba3/hopper/sweep_scores.cuh"
 
 namespace mamba3::hopper {
@@ -78,8 +79,9 @@ __device__ __forceinline__ void start_update(float (&state)[S::N / 2], uint32_t 
   wgmma::pin(state), wgmma::pin(weighted);
   wgmma::fence();
 #pragma unroll
-  for (int i = 0; i < 4; ++i)
+  for (int i = 0; i < 4; ++i) {
     wgmma::multiply<T>(state, weighted + 4 * i, shared.keys[stage].writers.over_rows(i), true);
+  }
   wgmma::commit();
 }
 
