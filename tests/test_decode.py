@@ -1,6 +1,9 @@
 """`step` and `prefill`."""
 
 import math
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -161,9 +164,97 @@ def test_packed_prefill_of_fresh_resumed_empty_and_padding_rows(target, rank):
     )
 
 
+@on(CPU, HOPPER)
+@siso_and_mimo
+@pytest.mark.parametrize("cuts", [(1, 2), (63, 64), (65, 129)], ids=str)
+def test_prefill_cut_at_any_token_equals_one_forward(target, rank, cuts):
+    call, initial, pool = make_pool(target, (4, 1), seqlen=131, rank=rank)
+    pieces = [
+        m3.prefill(**tokens(call, slice(start, end)), state=pool, slots=indices(target, 4, 1), path=target.path)
+        for start, end in zip((0, *cuts), (*cuts, None))
+    ]
+    want = outputs(exact, {**call, "initial_state": initial})
+    assert_close({"y": torch.cat(pieces, 1), **stored(pool, [4, 1])}, want, target.dtype)
+
+
+@on(CPU, CUDA)
+@pytest.mark.parametrize("op", [m3.step, m3.prefill], ids=["step", "prefill"])
+def test_a_pool_inside_an_engines_cache(target, op):
+    """Each page of the cache holds one row of all four parts, with gaps. Pages -1 and 3 lie outside the pool."""
+    slots = (2, 3, -1, 0, 2**40, -(2**63), 2**32 + 1)
+    call, initial, compact = make_pool(target, slots, size=3, seqlen=2, rank=2)
+    sizes = [part[0].nbytes + 16 for part in compact]
+    cache = torch.full((5, sum(sizes)), 255, dtype=torch.uint8, device=target.device)
+    regions = [region[:, :-16] for region in cache[1:-1].split(sizes, 1)]
+    pool = [region.view(x.dtype).view(x.shape).copy_(x) for region, x in zip(regions, compact)]
+    before = cache.clone()
+
+    y = op(**call, state=pool, slots=torch.tensor(slots, device=target.device))
+    want = rows(outputs(exact, {**call, "initial_state": initial}), [0, 3])
+    assert_close({"y": y[[0, 3]], **stored(pool, [2, 0])}, want, target.dtype)
+    assert not y[[1, 2, 4, 5, 6]].any()
+    for region, original in zip(regions, before[1:-1].split(sizes, 1)):
+        region[[2, 0]] = original[[2, 0], :-16]
+    assert torch.equal(cache, before)
+
+
+@on(CPU, CUDA)
+def test_out_slots_past_the_pool_are_nowhere(target):
+    call, initial, pool = make_pool(target, (1, 2), size=5, seqlen=2)
+    before = bits(pool)
+    out_slots = torch.tensor([[3, 2**32], [-1, -(2**32)]], device=target.device)
+    y = m3.step(**call, state=[part[1:4] for part in pool], slots=indices(target, 0, 1), out_slots=out_slots)
+    assert_close({"y": y}, {"y": exact(**call, initial_state=initial)}, target.dtype)
+    assert_equal(bits(pool), before)
+
+
+@on(CPU, CUDA)
+def test_a_rejected_draft_rolls_back_by_choosing_a_slot(target):
+    call, initial, pool = make_pool(target, (0,), size=4, seqlen=4, rank=4)
+    draft = {**tokens(call, slice(4)), "v": call["v"].clone()}
+    draft["v"][:, 2:] = math.nan
+    m3.step(**draft, state=pool, slots=indices(target, 0), out_slots=indices(target, [0, 1, 2, 3]))
+    y = m3.step(**tokens(call, slice(2, 4)), state=pool, slots=indices(target, 1))
+    want = outputs(exact, {**call, "initial_state": initial})
+    assert_close({"y": y, **stored(pool, [1])}, tokens(want, slice(2, 4)), target.dtype)
+
+
+@on(CPU, CUDA)
+def test_a_draft_of_no_tokens_changes_nothing(target):
+    call, _, pool = make_pool(target, (0, 1), size=2, seqlen=0)
+    before = bits(pool)
+    assert m3.step(**call, state=pool).shape == call["v"].shape
+    assert_equal(bits(pool), before)
+
+
+@on(CPU, CUDA)
+def test_a_draft_of_no_tokens_copies_its_state_to_out_slots(target):
+    call, _, pool = make_pool(target, (0,), size=2, seqlen=0)
+    m3.step(**call, state=pool, slots=indices(target, 0), out_slots=indices(target, 1))
+    assert_equal(bits(pool, 1), bits(pool, 0))
+
+
+@on(CUDA)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_hundred_thousand_steps(target, dtype):
+    call, initial, pool = make_pool(target, (0,), size=1, seqlen=200, dtype=dtype)
+    out = torch.empty_like(call["v"][:, 0])
+    graph, _ = capture(lambda: [m3.step(**tokens(call, t), state=pool, out=out) for t in range(200)])
+    held = torch.cuda.memory_allocated()
+    for _ in range(499):  # after the round that `capture` runs
+        graph.replay()
+    assert torch.cuda.memory_allocated() == held
+
+    advance = math.pi * torch.einsum("bsa,bhs->bha", call["angles"].double().tanh(), call["dt"].double())
+    # A float32 phase is rounded at every step, by 1.4e-7 rms. That alone comes to 4e-5 at random, or more when
+    # the tokens repeat as these do, so both dtypes are held to the 16-bit bound.
+    assert_close({"state.angle": pool.angle}, {"state.angle": initial.angle + 500 * advance}, torch.bfloat16)
+    assert all(part.isfinite().all() for part in (*pool, out))
+
+
 @on(CPU, CUDA)
 def test_the_phase_stays_wrapped_and_accurate_over_many_steps(target):
-    call, initial, pool = make_pool(target, (0,), size=1, seqlen=200)
+    call, initial, pool = make_pool(target, (0,), size=1, seqlen=200, dtype=torch.float32)
     call["dt"] *= 100
     for t in range(200):
         m3.step(**tokens(call, t), state=pool)
@@ -213,6 +304,18 @@ def test_compiled(target, op):
 
 
 @on(CPU, CUDA)
+def test_a_compiled_step_fills_out_for_any_batch_size(target):
+    compiled, counter = compile_counting_graphs(m3.step)
+    for slots in [(5, 2), (0, 3, 1), (6, 2, 4, 0)]:
+        call, initial, pool = make_pool(target, slots, seqlen=1)
+        out = torch.empty_like(call["v"][:, 0])
+        compiled(**tokens(call, 0), state=pool, slots=indices(target, *slots), out=out)
+        want = outputs(exact, {**call, "initial_state": initial})
+        assert_close({"y": out[:, None], **stored(pool, list(slots))}, want, target.dtype)
+    assert counter.frame_count <= 2
+
+
+@on(CPU, CUDA)
 @pytest.mark.parametrize("op", [m3.step, m3.prefill], ids=["step", "prefill"])
 def test_nothing_is_recorded_for_autograd(target, op):
     call, _, pool = make_pool(target, (0, 1), size=2, seqlen=2)
@@ -238,3 +341,9 @@ def test_a_pool_past_two_to_the_31(target, op):
     call, initial, pool = make_pool(target, (last, 0), size=last + 1, seqlen=1, ssm_dtype=torch.float16)
     y = op(**call, state=pool, slots=indices(target, last, 0))
     assert_close({"y": y, **stored(pool, [last, 0])}, outputs(exact, {**call, "initial_state": initial}), target.dtype)
+
+
+def test_the_serving_example_checks_out():
+    example = Path(__file__).resolve().parents[1] / "examples" / "serve.py"
+    run = subprocess.run([sys.executable, example], capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr

@@ -63,6 +63,28 @@ def test_every_shape_has_a_plan_on_a_card_with_99_kb(op):
             assert found.shared_bytes <= 99 * 1024
 
 
+@pytest.mark.parametrize("capability", [(8, 0), (8, 9), (9, 0), (10, 0), (12, 0)], ids=str)
+def test_one_step_kernel_serves_every_card(capability):
+    largest = {"seqlen": 16, "headdim": 256, "d_state": 256, "num_angles": 128, "mimo_rank": 8}
+    found = plan("step", capability, **largest, dtype=torch.float32)
+    assert found.path == "portable"
+    assert 0 < found.shared_bytes <= 99 * 1024
+
+
+def test_a_step_answers_to_hopper_on_that_card():
+    assert plan("step", seqlen=1, path="hopper").path == "portable"
+    with pytest.raises(ValueError, match=r"hopper.*8\.9"):
+        plan("step", (8, 9), seqlen=1, path="hopper")
+
+
+@pytest.mark.parametrize(("change", "word"), [({"dtype": torch.float64}, "float32"), ({"capability": (7, 5)}, "7.5")])
+def test_why_the_step_kernel_cannot_serve(change, word):
+    found = plan("step", seqlen=1, **change)
+    assert (found.path, word in found.reason) == ("torch", True)
+    with pytest.raises(ValueError, match=word):
+        plan("step", seqlen=1, **change, path="portable")
+
+
 @pytest.mark.parametrize("op", ["forward", "backward", "step"])
 def test_the_cpu_takes_the_torch_path(op):
     assert m3.dispatch(op, **{**RELEASED, "seqlen": 1}, device="cpu").path == "torch"

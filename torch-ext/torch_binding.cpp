@@ -16,6 +16,10 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, m) {
       "int num_angles, int mimo_rank, str dtype, int major, int minor, int sm_count, str? path) "
       "-> (str, int, int, int, int, str)");
   m.def("has_cuda_kernels() -> bool");
+  m.def(
+      "portable_step(Tensor[] tensors, int present, bool interleaved, bool squash_angles, float norm_eps, "
+      "bool keep_ranks, Tensor(a!) angle, Tensor(b!) ssm, Tensor(c!) k, Tensor(d!) v, Tensor(e!) y, Tensor? slots, "
+      "Tensor? out_slots, Tensor? seed) -> ()");
   m.def("hopper_forward(" SCAN_ARGUMENTS ", bool return_state) -> Tensor[]");
   m.def("hopper_backward(" SCAN_ARGUMENTS
         ", int wanted, Tensor dy, Tensor? dangle, Tensor? dssm, Tensor? dk, Tensor? dv) -> Tensor[]");
@@ -25,6 +29,7 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, m) {
 
 #if defined(CUDA_KERNEL)
 STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, m) {
+  m.impl("portable_step", TORCH_BOX(&mamba3::bindings::portable_step));
   m.impl("hopper_forward", TORCH_BOX(&mamba3::bindings::hopper_forward));
   m.impl("hopper_backward", TORCH_BOX(&mamba3::bindings::hopper_backward));
   m.impl("hopper_prefill", TORCH_BOX(&mamba3::bindings::hopper_prefill));

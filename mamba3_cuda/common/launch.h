@@ -16,7 +16,8 @@ struct Grid {
   int64_t blocks;
   int threads;
   int shared_bytes = 0;
-  int cluster = 1;  // blocks in each
+  int cluster = 1;            // blocks in each
+  bool starts_early = false;  // sm_90 and later: the kernel itself calls wait_for_earlier_grids
 };
 
 template <class Params>
@@ -26,14 +27,22 @@ cudaError_t launch(const void* kernel, const Grid& grid, const Params& params, c
   if (grid.shared_bytes > 48 * 1024) {
     MAMBA3_TRY(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes));
   }
-  cudaLaunchAttribute cluster = {.id = cudaLaunchAttributeClusterDimension};
-  cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (grid.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
+  if (grid.starts_early) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
   const cudaLaunchConfig_t config = {.gridDim = dim3(grid.blocks),
                                      .blockDim = dim3(grid.threads),
                                      .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
                                      .stream = stream,
-                                     .attrs = &cluster,
-                                     .numAttrs = grid.cluster > 1};
+                                     .attrs = attributes,
+                                     .numAttrs = count};
   void* arguments[] = {const_cast<Params*>(&params)};
   return cudaLaunchKernelExC(&config, kernel, arguments);
 }

@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "mamba3/hopper/schedule.h"
+#include "mamba3/step/geometry.h"
 
 namespace mamba3 {
 namespace {
@@ -74,11 +75,34 @@ Plan torch_plan(Op op, std::string reason) {
   return {Path::kTorch, op == Op::kStep ? 1 : kTorchChunkSize, 1, 0, 0, std::move(reason)};
 }
 
+// Why the step kernel cannot serve this call, if it cannot.
+std::optional<std::string> step_obstacle(const Shape& s, const Device& device, std::optional<Path> forced) {
+  const std::string card = to_string(device.major) + "." + to_string(device.minor);
+  if (device.major == 0) return "needs a CUDA device and a build with CUDA kernels";
+  if (forced == Path::kHopper && card != "9.0") return "needs compute capability 9.0, not " + card;
+  if (device.major < 8) return "needs compute capability 8.0 or later, not " + card;
+  if (s.dtype == DType::kFloat64) return "needs bfloat16, float16 or float32 inputs";
+  return std::nullopt;
+}
+
+// One kernel serves every card. It answers to `hopper` too, so that one set of options suits forward and step.
+Plan step_plan(const Shape& s, const Device& device, std::optional<Path> forced) {
+  if (s.seqlen > step::kMaxDraft) refuse("seqlen", "at most " + to_string(step::kMaxDraft) + " for a step", s.seqlen);
+  const auto obstacle = step_obstacle(s, device, forced);
+  if (!obstacle) {
+    return {Path::kPortable, 1, 1, step::shared_bytes(s), 0, "the step kernel covers this card and dtype"};
+  }
+  if (!forced) return torch_plan(Op::kStep, "the step kernel " + *obstacle);
+  const std::string name = forced == Path::kHopper ? "hopper" : "portable";
+  throw std::invalid_argument("path='" + name + "' cannot serve this call: it " + *obstacle);
+}
+
 }  // namespace
 
 Plan plan(Op op, const Shape& shape, const Device& device, std::optional<Path> forced) {
   check_limits(shape);
   if (forced == Path::kTorch) return torch_plan(op, "the torch path was asked for");
+  if (op == Op::kStep) return step_plan(shape, device, forced);
   if (forced == Path::kPortable) {
     throw std::invalid_argument("path='portable' cannot serve this call: this version has no portable kernels");
   }

@@ -10,7 +10,9 @@ from . import _torch_path
 from ._checks import INDEX_DTYPES, check_is_tensor, check_range, check_tensor
 from ._chunks import keep_where
 from ._inputs import Inputs, Options, check_chunk_size, output_layout, prepare_inputs, prepare_state
-from ._pool import in_pool, prepare_slots, read_rows, write_rows
+from ._ops import add_op_namespace_prefix, ops
+from ._packing import pack
+from ._pool import check_slots, in_pool, prepare_slots, read_rows, write_rows
 from ._scan import path_for
 from ._state import State
 
@@ -58,19 +60,30 @@ def step(
     pool = prepare_state("state", state, inputs, None)
     if out_slots is not None:
         check_tensor("out_slots", out_slots, INDEX_DTYPES, v.device, ("B,", (batch,)), ("B, S", (batch, seqlen)))
+    axes, sizes = output_layout(inputs, settings)
+    if not is_draft:
+        axes, sizes = axes.replace("S, ", ""), (batch, *sizes[2:])
     if out is not None:
-        axes, sizes = output_layout(inputs, settings)
-        layout = (axes, sizes) if is_draft else (axes.replace("S, ", ""), (batch, *sizes[2:]))
-        check_tensor("out", out, (v.dtype,), v.device, layout)
+        check_tensor("out", out, (v.dtype,), v.device, (axes, sizes))
     if seed is not None:
         check_tensor("seed", seed, INDEX_DTYPES, v.device, ("", ()), ("1,", (1,)))
-    path_for("step", inputs, path)
-    slots = prepare_slots(slots, pool, batch)
+    path = path_for("step", inputs, path)
+    check_slots(slots, pool, batch)
 
     with torch.no_grad():
+        if path == "portable" and seqlen > 0:
+            y = v.new_empty(sizes) if out is None else out
+            ops.portable_step.default(*pack(inputs, None), *settings, *pool, y, slots, out_slots, seed)
+            return y
+        slots = prepare_slots(slots, pool, batch)
         y = _step_in_torch(inputs, settings, pool, slots, slots if out_slots is None else out_slots, seed)
         y = y if is_draft else y.squeeze(1)
         return y if out is None else out.copy_(y)
+
+
+@torch.library.register_fake(add_op_namespace_prefix("portable_step"))
+def _step_fake(*call: Any) -> None:
+    return None
 
 
 def _step_in_torch(

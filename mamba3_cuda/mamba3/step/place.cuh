@@ -1,0 +1,64 @@
+// Where a thread of the step kernel stands, and the precision in which it works.
+#pragma once
+
+#include "common/numeric.cuh"
+#include "common/ptx_sm80.cuh"
+#include "mamba3/step/program.h"
+
+namespace mamba3::step {
+
+// Unsigned, because a signed index makes every product with a 64-bit stride longer.
+struct Head {
+  unsigned batch, head, group;
+};
+
+struct Place : Head {
+  unsigned thread;
+  unsigned panel, warp;   // the warp counts within its panel
+  unsigned quad, member;  // lane / 4 and lane % 4, by which mma lays out its fragments
+  unsigned row;           // the first of the thread's two channels; the other is 8 further on
+
+  // Made afresh for each token. Otherwise the compiler keeps every address across the loop, and spills the state.
+  __device__ __forceinline__ Place(const Geometry& geometry, const Head& of, unsigned pass)
+      : Head{ptx::opaque(of.batch), ptx::opaque(of.head), of.group},
+        thread(ptx::opaque(threadIdx.x)),
+        panel(thread / 32 >= geometry.panel_warps),
+        warp(thread / 32 - panel * geometry.panel_warps),
+        quad(thread % 32 / 4),
+        member(thread % 4),
+        row((pass * geometry.panel_warps + warp) * kTileRows + quad) {}
+};
+
+// A row of the pool, or nowhere.
+struct Slot {
+  int64_t index;
+  bool exists;
+
+  __device__ Slot(const Program& p, int64_t row) : index(row), exists(row >= 0 && row < p.rows) {}
+};
+
+// 16-bit inputs get one TF32 product. Float32 inputs get three, on operands split in two.
+template <class T>
+constexpr bool kSplit = std::is_same_v<T, float>;
+
+// For the phase and the decay, whose errors add up over the tokens.
+template <class T>
+using Precise = std::conditional_t<kSplit<T>, double, float>;
+
+// The tensor cores would truncate, which is biased.
+template <class T>
+__device__ __forceinline__ float to_operand(float x) {
+  return kSplit<T> ? x : ptx::round_to_tf32(x);
+}
+
+template <class T>
+__device__ __forceinline__ void multiply_add(float (&sum)[4], const float (&a)[4], float2 b) {
+  if constexpr (kSplit<T>) {
+    const auto rest = [](float x) { return x - __uint_as_float(__float_as_uint(x) & 0xffffe000u); };
+    ptx::mma_tf32(sum, {rest(a[0]), rest(a[1]), rest(a[2]), rest(a[3])}, b);
+    ptx::mma_tf32(sum, a, {rest(b.x), rest(b.y)});
+  }
+  ptx::mma_tf32(sum, a, b);
+}
+
+}  // namespace mamba3::step

@@ -1,0 +1,161 @@
+// A warp's 16 x 128 tile of the state, in float32 registers laid out as mma's accumulators.
+//
+// A thread has rows `quad` and `quad` + 8. The order of the columns is free, so it is the one in which a thread's share
+// is whole 16-byte vectors of the pool: the four members of a quad take turns along the row.
+#pragma once
+
+#include "mamba3/step/rounding.cuh"
+#include "mamba3/step/shared.cuh"
+
+namespace mamba3::step {
+
+// A float32 state has shorter vectors, and needs another shift to find its ranks in different banks.
+template <class Stored>
+__device__ __forceinline__ float2* keys_of(Operands& operands, unsigned rank) {
+  const unsigned shift = sizeof(Stored) == 4 ? (rank & 2) * 2 : 0;
+  return reinterpret_cast<float2*>(operands.keys) + rank % kGroupRanks * Operands::kKeyPitch + shift;
+}
+
+template <class T, class Stored>
+class Tile {
+ public:
+  // Does not wait for memory. Call `widen` before the first use.
+  __device__ __forceinline__ void fetch(const Program& p, const Place& at, const Slot& slot) {
+    Stored* const start = p.pool.ssm.at<Stored>(slot.index, at.head, at.row);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Row row(p, at, start, half);
+      Words words = {};
+      if (p.ssm_has_vectors) {
+        row.for_each_vector([&](int word, const Stored* from) { ptx::load_streaming(words.all + word, from); });
+      } else {
+        Elements elements = {};
+        row.for_each_element([&](int i, const Stored* from) { elements.all[i] = *from; });
+        words = __builtin_bit_cast(Words, elements);
+      }
+#pragma unroll
+      for (int word = 0; word < kWords; ++word) h_[half * kRow + word * kPerWord] = __uint_as_float(words.all[word]);
+    }
+  }
+
+  __device__ __forceinline__ void widen() {
+    if constexpr (kPerWord == 2) {
+#pragma unroll
+      for (int i = 0; i < kElements; i += 2) {
+        const float2 pair = unpack<Stored>(__float_as_uint(h_[i]));
+        h_[i] = pair.x, h_[i + 1] = pair.y;
+      }
+    }
+  }
+
+  // h = decay h + values keys'. The sum is not left to mma, whose truncation would build up over a long memory.
+  __device__ __forceinline__ void update(const Place& at, float decay, const float (&values)[4], const float2* keys) {
+    keys += at.quad / 2 * kVector + at.quad % 2;
+#pragma unroll
+    for (int i = 0; i < kRow; i += 2) {
+      float product[4] = {};
+      multiply_add<T>(product, values, keys[column_of(i)]);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        float& h = h_[j / 2 * kRow + i + j % 2];
+        h = fmaf(h, decay, product[j]);
+      }
+    }
+  }
+
+  // y[2 half + i] is the thread's row `half` times the queries that quad 2 `member` + i gives.
+  __device__ __forceinline__ void read_out(const Place& at, float (&y)[4], const float* queries) const {
+    float chains[2][4] = {};
+#pragma unroll
+    for (int i = 0; i < kRow; i += 4) {
+      const float4 q = *reinterpret_cast<const float4*>(queries + at.member * kVector + column_of(i));
+      multiply_add<T>(chains[0], {h_[i], h_[kRow + i], h_[i + 1], h_[kRow + i + 1]}, {q.x, q.y});
+      multiply_add<T>(chains[1], {h_[i + 2], h_[kRow + i + 2], h_[i + 3], h_[kRow + i + 3]}, {q.z, q.w});
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) y[i] = chains[0][i] + chains[1][i];
+  }
+
+  __device__ __forceinline__ void store(const Program& p, const Place& at, const Slot& slot) const {
+    Stored* const start = p.pool.ssm.at<Stored>(slot.index, at.head, at.row);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Row row(p, at, start, half);
+      const Words words = narrow(p, at, slot, half);
+      if (p.ssm_has_vectors) {
+        row.for_each_vector([&](int word, Stored* to) { ptx::store_streaming(to, words.all + word); });
+      } else {
+        const Elements elements = __builtin_bit_cast(Elements, words);
+        row.for_each_element([&](int i, Stored* to) { *to = elements.all[i]; });
+      }
+    }
+  }
+
+ private:
+  static constexpr int kRow = kTileColumns / 4, kElements = 2 * kRow;  // of a thread
+  static constexpr int kPerWord = 4 / sizeof(Stored), kWords = kRow / kPerWord;
+  static constexpr int kVector = kVectorBytes / sizeof(Stored);
+
+  struct alignas(kVectorBytes) Words {
+    uint32_t all[kWords];
+  };
+  struct alignas(kVectorBytes) Elements {
+    Stored all[kRow];
+  };
+
+  static __device__ __forceinline__ unsigned first_column(const Place& at) {
+    return at.panel * kTileColumns + at.member * kVector;
+  }
+
+  // Of a thread's i-th element in a row, counted from its first.
+  static constexpr int column_of(unsigned i) { return i / kVector * 4 * kVector + i % kVector; }
+
+  // A thread's share of a row in the pool.
+  struct Row {
+    Stored* start;
+    int64_t stride;
+    int first, remaining;  // columns before its first element, and from there on
+
+    __device__ __forceinline__ Row(const Program& p, const Place& at, Stored* upper, int half)
+        : start(upper + 8 * half * p.pool.ssm.stride[2]),
+          stride(p.pool.ssm.stride[3]),
+          first(first_column(at)),
+          remaining(at.row + 8 * half < p.headdim ? p.d_state - first : 0) {}
+
+    template <class Visit>
+    __device__ __forceinline__ void for_each_vector(Visit visit) const {
+#pragma unroll
+      for (int i = 0; i < kRow; i += kVector) {
+        if (column_of(i) < remaining) visit(i / kPerWord, start + first + column_of(i));
+      }
+    }
+
+    // For any strides. It goes through local memory, which keeps the code of this rare case short.
+    template <class Visit>
+    __device__ __forceinline__ void for_each_element(Visit visit) const {
+#pragma unroll 1
+      for (int i = 0; i < kRow && column_of(i) < remaining; ++i) visit(i, start + (first + column_of(i)) * stride);
+    }
+  };
+
+  __device__ __forceinline__ Words narrow(const Program& p, const Place& at, const Slot& slot, int half) const {
+    Words words;
+    const auto each_word = [&](auto convert) {
+#pragma unroll
+      for (int word = 0; word < kWords; ++word) words.all[word] = convert(h_ + half * kRow + word * kPerWord, word);
+    };
+    if constexpr (kPerWord == 1) {
+      each_word([](const float* x, int) { return __float_as_uint(*x); });
+    } else if (p.seed) {
+      const Noise noise(load_index(p.seed), slot.index, at.head, at.row + 8 * half, first_column(at));
+      each_word([&](const float* x, int word) { return pack_stochastically<Stored>(x[0], x[1], noise(word)); });
+    } else {
+      each_word([](const float* x, int) { return pack<Stored>(x[0], x[1]); });
+    }
+    return words;
+  }
+
+  float h_[kElements];
+};
+
+}  // namespace mamba3::step
