@@ -29,6 +29,7 @@ __global__ void __launch_bounds__(kChainThreads) chain_kernel(const __grid_const
   Segment segment;
   if (!find_segment(p, p.shape.sequences + first_cut, tile_tokens(p.shape), segment)) return;
   if (segment.first_step != p.split.lead_tiles) return;
+  if (is_padding(p.boundary, state_row_of(p.boundary, segment.sequence))) return;
   const int cuts = ceil_div(segment.tiles - p.split.lead_tiles, p.split.segment_tiles);
 
   const int index = blockIdx.x % parts * kChainThreads + threadIdx.x, channel = index / (N / 4),

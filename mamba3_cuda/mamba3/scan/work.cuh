@@ -83,6 +83,15 @@ __device__ __forceinline__ bool find_segment(const SweepJob& p, int item, int to
   return true;
 }
 
+__device__ __forceinline__ int64_t state_row_of(const Boundary& boundary, const Sequence& sequence) {
+  return boundary.slots ? load_index(boundary.slots, sequence.index) : sequence.index;
+}
+
+// A sequence whose slot is outside the pool is not scanned.
+__device__ __forceinline__ bool is_padding(const Boundary& boundary, int64_t state_row) {
+  return boundary.slots && (state_row < 0 || state_row >= boundary.rows);
+}
+
 enum class Task { kNothing, kZeros, kScan };
 
 struct Work : Segment {
@@ -115,8 +124,8 @@ __device__ __forceinline__ Work find_work(const SweepJob& p, int item, int token
   const Boundary& boundary = p.boundary;
   const int index = work.sequence.index;
   const bool is_lead = work.cut_before < 0;
-  work.state_row = boundary.slots ? load_index(boundary.slots, index) : index;
-  if (boundary.slots && (work.state_row < 0 || work.state_row >= boundary.rows)) {
+  work.state_row = state_row_of(boundary, work.sequence);
+  if (is_padding(boundary, work.state_row)) {
     work.task = is_lead ? Task::kZeros : Task::kNothing;
     return work;
   }
