@@ -9,15 +9,17 @@ extern __shared__ __align__(kVectorBytes) char shared[];
 
 __device__ __forceinline__ Sums& sums() { return *reinterpret_cast<Sums*>(shared); }
 
-// Eight lanes take a copy. All have landed after ptx::wait_for_copies and a barrier.
+constexpr unsigned kCopyLanes = 8;  // that share a copy
+
+// All have landed after ptx::wait_for_copies and a barrier.
 template <class GetSlot>
 __device__ __forceinline__ void start_copies(const Program& p, const Copies& copies, const Head& at, const Round& round,
                                              GetSlot get_slot) {
-  constexpr unsigned kLanes = 8, kRun = 4;
+  constexpr unsigned kRun = 4;
   const unsigned begin = round.first ? copies.token_begin : 0, end = round.first ? copies.token_end : copies.count;
-  const unsigned thread = ptx::opaque(threadIdx.x), lane = thread % kLanes;
+  const unsigned thread = ptx::opaque(threadIdx.x), lane = thread % kCopyLanes;
 #pragma unroll 1
-  for (unsigned index = begin + thread / kLanes; index < end; index += blockDim.x / kLanes) {
+  for (unsigned index = begin + thread / kCopyLanes; index < end; index += blockDim.x / kCopyLanes) {
     const Copy copy = copies.all[index];
     const char* start =
         copy.data + (copy.by_group ? at.group : at.head) * copy.head_stride + round.first * copy.token_stride;
@@ -32,7 +34,7 @@ __device__ __forceinline__ void start_copies(const Program& p, const Copies& cop
 #pragma unroll 1
       do {
 #pragma unroll 1
-        for (unsigned piece = lane; piece < copy.count; piece += pieces_at_once * kLanes) {
+        for (unsigned piece = lane; piece < copy.count; piece += pieces_at_once * kCopyLanes) {
           const char* from = start + piece * copy.piece_stride;
           char* to = shared + landing + piece * copy.piece_bytes;
           unsigned rows = copy.rows;
@@ -48,7 +50,7 @@ __device__ __forceinline__ void start_copies(const Program& p, const Copies& cop
     if (copy.piece_bytes == kVectorBytes) {
       each_row(kRun, [](char* to, const char* from, unsigned remaining) {
 #pragma unroll
-        for (unsigned i = 0; i < kRun * kLanes; i += kLanes) {
+        for (unsigned i = 0; i < kRun * kCopyLanes; i += kCopyLanes) {
           if (i < remaining) ptx::copy_async<kVectorBytes>(to + i * kVectorBytes, from + i * kVectorBytes);
         }
       });
@@ -60,6 +62,18 @@ __device__ __forceinline__ void start_copies(const Program& p, const Copies& cop
       });
     }
   }
+}
+
+// For one warp. Calls into L2 what start_copies takes from the pool, so that the wait for a slot is followed by a short
+// one.
+__device__ __forceinline__ void prefetch_copies(const Copies& copies, Slot slot, unsigned head) {
+  const unsigned index = threadIdx.x % 32 / kCopyLanes, lane = threadIdx.x % kCopyLanes;
+  if (!slot || index >= copies.token_begin) return;
+  const Copy& copy = copies.all[index];
+  const char* from = copy.data + slot.index * copy.sequence_stride + head * copy.head_stride +
+                     lane * copy.count / kCopyLanes * copy.piece_stride;
+#pragma unroll 1
+  for (unsigned rows = copy.rows; rows > 0; --rows, from += copy.row_stride) ptx::prefetch(from);
 }
 
 // An element of an input in shared memory, which is float32 or T. `record` is its rank times Program::rank_bytes.

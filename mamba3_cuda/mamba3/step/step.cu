@@ -84,6 +84,8 @@ __device__ __forceinline__ bool run_pass(const Program& p, const Copies& copies,
   // The shuffle changes nothing, but shows the compiler that the slot is uniform.
   const Slot source{__shfl_sync(kAllLanes, own.get(p, head.batch).index, 0)};
   if (!source) return ptx::wait_for_copies(), false;
+  if (threadIdx.x + 32 >= blockDim.x && later_batch != head.batch)
+    prefetch_copies(copies, later.get(p, later_batch), head.head);
   Tile<T, Stored> tile;
   tile.fetch(p, at, source);
 
