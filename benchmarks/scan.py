@@ -37,8 +37,8 @@ class Case(NamedTuple):
 
 
 CASES = {
+    "train": Case(8, 2048, 32),  # what the official kernels were tuned for; first, because they autotune only once
     "1.5b": Case(4, 4096, 64),  # a layer of the released 1.5B models
-    "train": Case(8, 2048, 32),  # the shape that the official kernels were tuned for
     "long": Case(1, 32_768, 32),
     "packed": Case(1, 16_384, 32, (3001, 17, 1024, 5555, 64, 700, 1, 2049, 333, 3640)),
     "short": Case(1, 512, 64),
@@ -58,6 +58,8 @@ COLUMNS = {
     "peak MiB": ",.0f",
     "official us": ",.1f",
     "speedup": ".2f",
+    "official kept": ",.0f",
+    "official peak": ",.0f",
 }
 
 
@@ -109,8 +111,9 @@ def floor_us(call: Call, rank: int, backward: bool, ceilings: Ceilings) -> float
 
 
 def official_forward(call: Call, rank: int) -> Callable[[], Tensor]:
-    """The official op on the same values. Its layer hands it float32 angles for every head."""
-    angles = call["angles"].detach().unsqueeze(2).expand(-1, -1, call["v"].shape[2], -1).float()
+    """The official op on the same values. It takes angles for every head, in bfloat16 (SISO) or float32 (MIMO)."""
+    angles = call["angles"].detach().unsqueeze(2).expand(-1, -1, call["v"].shape[2], -1)
+    angles = angles.to(DTYPE if rank == 1 else torch.float32).contiguous()
     call["angles"] = angles.requires_grad_(call["angles"].requires_grad)
     names = ("Q", "K", "V", "ADT", "DT", "Trap", "Q_bias", "K_bias", "Angles", "Z")
     arguments = {name: call[name.lower()] for name in names}
@@ -169,8 +172,11 @@ def measure(
     }
     if official:
         peer = official_forward(call, rank)
-        row["official us"] = kernels_us(with_backward(peer, call) if backward else peer)
+        peer_work = with_backward(peer, call) if backward else peer
+        row["official us"] = kernels_us(peer_work)
         row["speedup"] = row["official us"] / us
+        row["official kept"] = (memory_bytes(peer)[0] - call["v"].nbytes) / MIB
+        row["official peak"] = memory_bytes(peer_work)[1] / MIB
     return row
 
 
@@ -208,7 +214,7 @@ def main() -> None:
 
     os.environ.setdefault("LOCAL_KERNELS", f"org/mamba3={Path(__file__).resolve().parents[1]}")
     m3 = get_kernel("org/mamba3", version=1)
-    official = not args.no_official and importlib.util.find_spec("mamba_ssm") is not None
+    official = not args.no_official and args.dtype == "bfloat16" and importlib.util.find_spec("mamba_ssm") is not None
     torch.manual_seed(0)
     ceilings = measure_ceilings()
     print(

@@ -1,6 +1,7 @@
 """Measuring GPU time and memory, and the card's own ceilings."""
 
 import statistics
+import time
 from typing import Callable, NamedTuple
 
 import torch
@@ -8,6 +9,8 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 Work = Callable[[], object]
+
+REST_SECONDS = 2  # a large product takes the card to its power limit, and the clock is slow to come back
 
 
 class Ceilings(NamedTuple):
@@ -60,7 +63,9 @@ def measure_ceilings() -> Ceilings:
     destination = torch.empty_like(source)
     side = 8192
     matrix = torch.randn(side, side, device="cuda", dtype=torch.bfloat16)
-    return Ceilings(
+    ceilings = Ceilings(
         bytes_per_us=2 * source.nbytes / graph_us(lambda: torch.neg(source, out=destination)),
         flops_per_us=2 * side**3 / graph_us(lambda: matrix @ matrix),
     )
+    time.sleep(REST_SECONDS)
+    return ceilings
