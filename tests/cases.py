@@ -162,18 +162,18 @@ _LONG_INSTANCES = [
 _LONG_WIDE = {"batch": 1, "seqlen": 2500, "nheads": 1, "rank": 3, "headdim": 70, "d_state": 180, "num_angles": 90}
 
 
-def _a_few_too_many(batch):
-    """Strands for a little more than a whole number of waves on an H100, which the kernels scan as a relay."""
+def _a_few_too_many(batch, nheads=48):
+    """Strands for more than a whole number of waves on an H100: a relay or, with only a few more, two portions."""
     shared = {"batch": batch, "decay": 0.01, "d_state": 64, "state": True}
-    yield {**shared, "seqlen": 2500, "nheads": 48}
-    yield {**shared, "seqlen": 650, "nheads": 24, "rank": 4, "headdim": 128, "norm": True, "dtype": float16}
+    yield {**shared, "seqlen": 2500, "nheads": nheads}
+    yield {**shared, "seqlen": 650, "nheads": nheads // 2, "rank": 4, "headdim": 128, "norm": True, "dtype": float16}
 
 
 # Too many for their segments to fit in one wave.
 _HALF_A_WAVE = {"batch": 2, "seqlen": 2100, "nheads": 34, "rank": 8, "d_state": 64, "state": True, "decay": 0.01}
 long_calls = parametrize(
     (CPU, _LONG[:4]),
-    (HOPPER, [*_LONG, *_LONG_INSTANCES, *_a_few_too_many(3), _HALF_A_WAVE]),
+    (HOPPER, [*_LONG, *_LONG_INSTANCES, *_a_few_too_many(3), *_a_few_too_many(3, nheads=60), _HALF_A_WAVE]),
     (PORTABLE, [*_LONG, {**_LONG_WIDE, "dtype": float16, "decay": 0.01}, *_a_few_too_many(6), _HALF_A_WAVE]),
     (PORTABLE_FLOAT32, [*_LONG, {**_LONG_WIDE, "state": True, "decay": 0.01}]),
 )

@@ -20,15 +20,20 @@ SPECS = [
     {"lengths": RAGGED, "rank": 2, "d_state": 64, "dtype": torch.float16, "state": True, "side_dtype": torch.float32},
     {"lengths": RAGGED, "headdim": 128, "norm": True, "per_channel_skip": True},
     {"batch": 2, "seqlen": 2001, "nheads": 1, "state": True},
-    {"batch": 6, "seqlen": 300, "nheads": 45, "rank": 8, "d_state": 64, "state": True},
     {"lengths": (901, 0, 17, 400), "nheads": 1, "rank": 4, "state": True, "headdim": 128},
 ]
-HOPPER_SPECS = [{"batch": 2, "seqlen": 1601, "nheads": 64, "d_state": 64, "num_angles": 19}]
+CROWDED = {"nheads": 45, "rank": 8, "d_state": 64, "state": True}  # on an H100, a relay or two portions of heads
+HOPPER_SPECS = [
+    {"batch": 2, "seqlen": 1601, "nheads": 64, "d_state": 64, "num_angles": 19},
+    {**CROWDED, "batch": 3, "seqlen": 160},
+    {**CROWDED, "batch": 3, "seqlen": 260},
+]
 PORTABLE_SPECS = [
     {"seqlen": 70, "nheads": 2, "headdim": 1, "d_state": 2, "dtype": torch.float32, "state": True},
     {"seqlen": 50, "nheads": 2, "rank": 3, "headdim": 33, "d_state": 18, "state": True},
     {"lengths": (30, 0, 5), "nheads": 1, "rank": 7, "headdim": 130, "d_state": 190, "num_angles": 95, "norm": True},
     {"batch": 1, "seqlen": 700, "nheads": 1, "rank": 5, "headdim": 70, "dtype": torch.float32, "state": True},
+    {**CROWDED, "batch": 6, "seqlen": 130},
 ]
 
 

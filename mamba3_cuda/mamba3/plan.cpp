@@ -71,7 +71,8 @@ Plan scan_plan(Path path, Op op, const Shape& s, const Device& device, std::stri
   scan::Split split;
   scan::Arena arena;
   if (op == Op::kForward) {
-    split = scan::take_forward_buffers(arena, path, s, device, {}).split;
+    const auto [first, second] = scan::take_forward_buffers(arena, path, s, device, {}).portions;
+    split = first.split.cuts > second.split.cuts ? first.split : second.split;
   } else {
     const scan::BackwardSchedule schedule = scan::schedule_backward(path, s, device);
     split = schedule.split;

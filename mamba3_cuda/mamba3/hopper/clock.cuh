@@ -96,6 +96,8 @@ class Clock {
                 in.angles.offset(0, tokens, heads)) {
 #pragma unroll
     for (int warp = 0; warp < 3; ++warp) is_earlier_[warp] = __uint_as_float(kept(__float_as_uint(warp < at.warp)));
+    const int angle = at.lane / kOwn * kOwn * shape.angles / 32;
+    angles_spread_ = in.angles.offset(0, at.lane % kOwn, 0, angle - int(at.lane)) * (angles_.wide() ? 4 : 2);
   }
 
   __device__ __forceinline__ void advance() { adt_.advance(), dt_.advance(), trap_.advance(), angles_.advance(); }
@@ -105,6 +107,15 @@ class Clock {
   __device__ __forceinline__ void fetch_steps(int remaining) {
     const bool wanted = at_.lane <= kOwn && own_token_ < remaining;
     adt_.fetch(wanted), dt_.fetch(wanted), trap_.fetch(wanted);
+  }
+
+  // A fetch comes too late to cover a trip to a busy DRAM. `remaining` is that of the step that is `ahead`.
+  __device__ __forceinline__ void prefetch(int ahead, int remaining) const {
+    const bool wanted = kOwn * at_.warp + at_.lane % kOwn < remaining;
+    if (wanted && at_.lane < kOwn) {
+      ptx::prefetch(adt_.place(-ahead)), ptx::prefetch(dt_.place(-ahead)), ptx::prefetch(trap_.place(-ahead));
+    }
+    if (wanted && shape_.angles > 0) ptx::prefetch(angles_.place(-ahead) + angles_spread_);
   }
 
   __device__ __forceinline__ void fetch_angles(int remaining, int block, int steps_back = 0) {
@@ -219,7 +230,8 @@ class Clock {
   const Place at_;
   const int own_token_;
   Walker adt_, dt_, trap_, angles_;
-  float is_earlier_[3];  // 1 for the warps before this one
+  float is_earlier_[3];    // 1 for the warps before this one
+  int64_t angles_spread_;  // bytes from this lane's angle to its share of all the warp's tokens
   int side_ = 0;
   uint32_t raw_angles_[kOwn];
   float gamma_, w_, cs_, phases_[kOwn] = {};  // the sums start at this warp's first token

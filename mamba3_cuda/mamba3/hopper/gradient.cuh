@@ -8,8 +8,8 @@
 // and dq, dk are those turned back by the head's own phases. Three warpgroups work a head at a time:
 //
 //   role          makes                                                               registers
-//   query side    Q, dQ, the bias gradient, and cross(Q, dQ) for the angles           184
-//   key side      the same for K, and S . dS                                          184
+//   query side    Q, dQ, the bias gradient, cross(Q, dQ), and half of S . dS          184
+//   key side      the same for K                                                      184
 //   tokens        loads, scalars, turns, V, scores; gradients of scalars and angles   136
 #pragma once
 

@@ -37,7 +37,7 @@ struct Gradient {
   static constexpr int kOwn = kTokens / 4;
   static constexpr int kMaxBlocks = N / 2 / kBlockAngles;
 
-  enum NamedBarrier { kTokenBarrier = 1, kSideBarriers };
+  enum NamedBarrier { kTokenBarrier = 1, kSidesBarrier };
 
   struct Weights {
     float bias[2][R][N];  // in the order of bias_position; factored in a second block that has no angles
@@ -45,7 +45,7 @@ struct Gradient {
   };
   static_assert(sizeof(Weights) == weight_count(R, N) * sizeof(float));
 
-  // cross(X, dX) of each row and angle. Each side's takes the place of the state that only it has been reading.
+  // cross(X, dX) of each row and angle. Each side's takes the place of the state that it multiplies by.
   using Crosses = float[kMaxBlocks][kRows][kBlockAngles];
   static_assert(sizeof(Crosses) == sizeof(BlockTile<N>));
 
@@ -59,7 +59,7 @@ struct Gradient {
     float state_dots[2][kRows];   // Q . (dY S) and K . (V dS)
     float query_cross[4][N / 2];  // each warp's sum of cross(Q, from_start dY S)
     float state_cross[N / 2];     // cross(S, dS), by angle and not by position
-    float state_dot[4];           // each warp's part of S . dS
+    float4 state_dot[N / 64];     // each warp's part of S . dS
 
     __device__ __forceinline__ BlockTile<N>& state_of(int side) { return record.states[side]; }
     __device__ __forceinline__ Crosses& crosses(int side) { return reinterpret_cast<Crosses&>(state_of(side)); }

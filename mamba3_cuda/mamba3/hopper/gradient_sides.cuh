@@ -44,7 +44,6 @@ class SideRole {
       shared_.prepared.wait(step);
       shared_.crosses_ready.template wait_before<1>(step);  // so the other side has finished with the last X
       if (kBlocks > 0 || step == 0 || !has_plain_keys(p_.shape, p_.in)) rotate_keys(stage);
-      if (side_ == kKeySide) contract_states(stage);
       float dx[N / 2];
       uint32_t operand[16];
       read_operand(operand, side_ == kQuerySide, stage.record.dy, stage.values);
@@ -54,12 +53,13 @@ class SideRole {
       // dQ = dY S, or dK = V dS
       multiply(dx, operand, stage.state_of(side_), false);
       weigh_state_product(dx, stage);
+      if (side_ < N / 64) contract_states(stage);
       // dQ += scores K, or dK += scores' Q. Both use the same rounded scores, so that their crosses cancel exactly.
       shared_.scores_ready.wait(step);
       read_operand(operand, side_ == kKeySide, stage.values, stage.values);
       multiply(dx, operand, shared_.rotated[1 - side_], true);
 
-      if (kBlocks > 0) ptx::sync_threads(G::kSideBarriers + side_, kGroupThreads);  // the crosses overwrite the state
+      if (kBlocks > 0) ptx::sync_threads(G::kSidesBarrier, 2 * kGroupThreads);  // the crosses overwrite the states
 #pragma unroll
       for (int group = 0; group < kTurnedGroups; ++group) write_crosses(dx, stage, group);
       shared_.crosses_ready[step].arrive_warp();
@@ -180,35 +180,31 @@ class SideRole {
     }
   }
 
-  // S . dS and cross(S, dS) are on and beside the diagonal of S' dS. A warp takes eight rotary pairs at a time.
+  // S . dS and cross(S, dS) are on and beside the diagonal of S' dS. A warp takes eight rotary pairs.
   __device__ __forceinline__ void contract_states(Stage& stage) const {
     using Blocks = BlockTile<N>;
-    float dot = 0;
-#pragma unroll 1
-    for (int round = 0; round < N / 64; ++round) {
-      const uint32_t eight = 4 * round + at_.warp, second = at_.lane / 8 % 2;
-      const uint32_t octet = kInterleaved ? 2 * eight + second : eight + second * (N / 16);
-      const uint32_t offset = at_.lane / 16 * Blocks::kBandBytes + octet * Blocks::kBlockBytes + at_.lane % 8 * 16;
-      float left[4] = {}, right[4] = {};
+    const uint32_t eight = 4 * side_ + at_.warp, second = at_.lane / 8 % 2;
+    const uint32_t octet = kInterleaved ? 2 * eight + second : eight + second * (N / 16);
+    const uint32_t offset = at_.lane / 16 * Blocks::kBandBytes + octet * Blocks::kBlockBytes + at_.lane % 8 * 16;
+    float left[4] = {}, right[4] = {};
 #pragma unroll
-      for (int band = 0; band < 8; band += 2) {
-        uint32_t s[4], ds[4];
-        ptx::load_matrices<true>(s, stage.record.states[0].address() + offset + band * Blocks::kBandBytes);
-        ptx::load_matrices<true>(ds, stage.record.states[1].address() + offset + band * Blocks::kBandBytes);
-        ptx::multiply_warp<std::is_same_v<T, bf16>>(left, s, ds[0], ds[2]);
-        ptx::multiply_warp<std::is_same_v<T, bf16>>(right, s, ds[1], ds[3]);
-      }
-      const bool odd = at_.g % 2, on_diagonal = at_.g / 2 == at_.c;
-      if (on_diagonal) dot += odd ? left[1] + right[3] : left[0] + right[2];
-      if constexpr (kInterleaved) {
-        // The even lane finishes the first octet's pair, and the odd one the second's.
-        const float other = __shfl_xor_sync(kAllLanes, odd ? left[0] : right[3], 4);
-        if (on_diagonal) stage.state_cross[8 * eight + 4 * odd + at_.c] = odd ? other - right[2] : left[1] - other;
-      } else {
-        if (on_diagonal) stage.state_cross[8 * eight + at_.g] = odd ? right[1] - left[3] : right[0] - left[2];
-      }
+    for (int band = 0; band < 8; band += 2) {
+      uint32_t s[4], ds[4];
+      ptx::load_matrices<true>(s, stage.record.states[0].address() + offset + band * Blocks::kBandBytes);
+      ptx::load_matrices<true>(ds, stage.record.states[1].address() + offset + band * Blocks::kBandBytes);
+      ptx::multiply_warp<std::is_same_v<T, bf16>>(left, s, ds[0], ds[2]);
+      ptx::multiply_warp<std::is_same_v<T, bf16>>(right, s, ds[1], ds[3]);
     }
-    stage.state_dot[at_.warp] = warp_sum(dot);
+    const bool odd = at_.g % 2, on_diagonal = at_.g / 2 == at_.c;
+    const float dot = !on_diagonal ? 0 : odd ? left[1] + right[3] : left[0] + right[2];
+    if constexpr (kInterleaved) {
+      // The even lane finishes the first octet's pair, and the odd one the second's.
+      const float other = __shfl_xor_sync(kAllLanes, odd ? left[0] : right[3], 4);
+      if (on_diagonal) stage.state_cross[8 * eight + 4 * odd + at_.c] = odd ? other - right[2] : left[1] - other;
+    } else {
+      if (on_diagonal) stage.state_cross[8 * eight + at_.g] = odd ? right[1] - left[3] : right[0] - left[2];
+    }
+    (&stage.state_dot[side_].x)[at_.warp] = warp_sum(dot);
   }
 
   // Takes what the scalars' and the angles' gradients need of the product with the state, and scales its rows.

@@ -145,24 +145,29 @@ class TokenRole {
     fetch_times(step + 1);
   }
 
-  // V = v mimo_v, and zero past the end. A thread has eight channels of four rows.
+  // V = v mimo_v, and zero past the end. A thread has eight channels of four rows of one rank.
   __device__ __forceinline__ void make_values(uint32_t step) const {
-    Stage& stage = shared_.stages[step % 2];
-    const uint32_t column = at_.thread % 8 * 8, first_row = at_.thread / 8;
+    const Stage& stage = shared_.stages[step % 2];
+    const uint32_t column = at_.thread % 8 * 8, first_row = at_.thread / 8 * 4, first_token = first_row % G::kTokens;
+    const float4* weights = reinterpret_cast<const float4*>(&stage.weights.mimo_v[first_row / G::kTokens][column]);
+    const float w[8] = {weights[0].x, weights[0].y, weights[0].z, weights[0].w,
+                        weights[1].x, weights[1].y, weights[1].z, weights[1].w};
+    const auto down = [](uint32_t offset, int rows) { return (offset ^ 16 * rows) + rows * Tile<kRows>::kRowBytes; };
+    uint32_t words[4][4] = {};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const uint32_t token = (first_row + 16 * i) % G::kTokens, rank = (first_row + 16 * i) / G::kTokens;
-      const float4* weights = reinterpret_cast<const float4*>(&stage.weights.mimo_v[rank][column]);
-      const float w[8] = {weights[0].x, weights[0].y, weights[0].z, weights[0].w,
-                          weights[1].x, weights[1].y, weights[1].z, weights[1].w};
-      uint32_t words[4] = {};
-      if (token < work_.remaining)
-        ptx::load_shared<4>(words, shared_.v_address(step) + Tile<kRows>::offset(token, column));
+      const uint32_t from = shared_.v_address(step) + down(Tile<kRows>::offset(first_token, column), i);
+      if (first_token + i < work_.remaining) ptx::load_shared<4>(words[i], from);
+    }
 #pragma unroll
-      for (int j = 0; j < 4; ++j)
-        words[j] = pack<T>(unpack<T>(words[j]).x * w[2 * j], unpack<T>(words[j]).y * w[2 * j + 1]);
-      ptx::store_shared<4>(
-          stage.values.address() + Tile<kRows>::offset(first_row, column) + 16 * i * Tile<kRows>::kRowBytes, words);
+    for (int i = 0; i < 4; ++i) {
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const float2 v = unpack<T>(words[i][j]);
+        words[i][j] = pack<T>(v.x * w[2 * j], v.y * w[2 * j + 1]);
+      }
+      const uint32_t to = stage.values.address() + down(Tile<kRows>::offset(first_row, column), i);
+      ptx::store_shared<4>(to, words[i]);
     }
     ptx::fence_async_shared();
   }
@@ -301,8 +306,10 @@ class TokenRole {
       ended = ptx::add_lane_below(ended, distance), entering = ptx::add_lane_below(entering, distance);
     }
     if (at_.lane == kOwn - 1) shared_.flow_totals[at_.warp] = {entering, entering - ended};
-    float dadt = scalars.from_start[G::kTokens - 1] *
-                 (stage.state_dot[0] + stage.state_dot[1] + stage.state_dot[2] + stage.state_dot[3]);
+    float dadt = 0;
+#pragma unroll
+    for (const float4 parts : stage.state_dot) dadt += parts.x + parts.y + (parts.z + parts.w);
+    dadt *= scalars.from_start[G::kTokens - 1];
 
     float dstep = 0;
     if (two_blocks()) dstep = finish_angles(stage, step, G::kMaxBlocks - 1);

@@ -212,9 +212,9 @@ __device__ __forceinline__ void write_zeros(const SweepParams& p, const Work& wo
 }
 
 template <class S>
-__device__ __forceinline__ void init_barriers(const Work& work, typename S::Shared& shared) {
+__device__ __forceinline__ void init_barriers(typename S::Shared& shared) {
   constexpr int kWarps = 4;
-  shared.keys_loaded.init(key_panels<S>(work)), shared.keys_ready.init(kWarps);
+  shared.keys_ready.init(kWarps);
   shared.turns_ready.init(kWarps), shared.turns_free.init(kWarps);
   shared.scores_ready.init(kWarps), shared.tile_done.init(kWarps);
   shared.values_loaded.init(1), shared.column_sums_ready.init(1);
@@ -230,10 +230,11 @@ __global__ void __launch_bounds__(kSweepThreads, 1) sweep_kernel(const __grid_co
   // A dense call finds its work without reading memory, and so can do that while the grid before it ends.
   if (p.shape.packed || p.boundary.slots || p.boundary.has_state) ptx::follow_earlier_grids();
   if (threadIdx.x == 32) ptx::prefetch_map(p.q_map), ptx::prefetch_map(p.k_map), ptx::prefetch_map(p.v_map);
+  if (threadIdx.x == 64) init_barriers<S>(shared);
   const int item = claim_item<kSweepThreads>(p, reinterpret_cast<int*>(shared.column_sums));
   if (threadIdx.x < 32) {
     const Work work = find_work(p, item, S::kTokens, S::kBackwards);
-    if (threadIdx.x == 0) shared.work = work, init_barriers<S>(work, shared);
+    if (threadIdx.x == 0) shared.work = work, shared.keys_loaded.init(key_panels<S>(work)), ptx::fence_barrier_init();
   }
   __syncthreads();
   const Work work = uniform_copy(shared.work);
@@ -247,7 +248,7 @@ __global__ void __launch_bounds__(kSweepThreads, 1) sweep_kernel(const __grid_co
   const bool is_plain = has_plain_keys(p.shape, p.in);
   if (role == 0) {
     ptx::set_registers<kLaunched, 88>();
-    if constexpr (R == 1 && kPass == Pass::kForward) {
+    if constexpr (R == 1) {
       if (p.has_rates) return clock_role<S, Angles::kRates>(p, work, shared);
     }
     is_plain ? clock_role<S, Angles::kNone>(p, work, shared) : clock_role<S, Angles::kGiven>(p, work, shared);

@@ -105,6 +105,13 @@ __device__ __forceinline__ void clock_role(const SweepParams& p, const Work& wor
     clock.advance();
     clock.fetch_steps(next_remaining);
     if (!kPlainKeys) clock.fetch_angles(next_remaining, blocks - 1);
+    // Only the records keep DRAM that busy.
+    if constexpr (S::kPass != Pass::kForward) {
+      constexpr int kAhead = 2;
+      const int later = step + 1 + kAhead;
+      clock.prefetch(kAhead, S::stretch_of(work, later).remaining);
+      if (S::kBackwards && at.warp < blocks && later < work.steps) ptx::prefetch(recorded_phase(later, at.warp));
+    }
     finish_block(0);
     decay_sum += clock.tile_decay();
   }

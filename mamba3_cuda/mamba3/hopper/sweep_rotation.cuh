@@ -51,6 +51,38 @@ struct Quad {
   }
 };
 
+// The biases of a thread's quads. Code that runs once misses the instruction cache, so the lanes that need the
+// same biases each read and factor a share.
+template <class S, bool kInterleaved, int kSides, int kBlocks>
+__device__ __forceinline__ void read_biases(float (&bias)[kSides][kBlocks][8], const SweepParams& p, const Work& work,
+                                            const Place& at) {
+  constexpr int kShare = S::R == 8 ? 8 : 4, kSharers = 2 * 8 / kShare;
+  const int sharer = at.lane / 8 % kSharers, rank = at.thread / 8 * 4 / S::kTokens;
+  const View<3>& view = (sharer % 2 == 0) == S::kBackwards ? p.in.q_bias : p.in.k_bias;
+  const int64_t stride = view.stride[2];
+  const int first = Quad<S::N, kInterleaved>::column(at.lane % 8, sharer / 2 * kShare);
+  uint32_t bits[kBlocks][kShare] = {};
+  const auto fetch_as = [&]<class Bits>(Bits) {
+    const Bits* from = view.at<Bits>(work.head, rank, first);
+#pragma unroll
+    for (int i = 0; i < kBlocks * kShare; ++i) {
+      bits[i / kShare][i % kShare] = from[Quad<S::N, kInterleaved>::column(i / kShare * 8, i % kShare) * stride];
+    }
+  };
+  if (view) view.element == Element::kFloat32 ? fetch_as(uint32_t{}) : fetch_as(uint16_t{});
+  float own[kBlocks][kShare];
+#pragma unroll
+  for (int i = 0; i < kBlocks * kShare; ++i) {
+    own[i / kShare][i % kShare] = decode<typename S::T>(view, bits[i / kShare][i % kShare]);
+  }
+  if (angle_blocks(p.shape) < kBlocks) factor_pairs<typename S::T>(own[kBlocks - 1]);
+#pragma unroll
+  for (int i = 0; i < kSides * kBlocks * 8; ++i) {
+    const int side = i / 8 / kBlocks, block = i / 8 % kBlocks, source = side + i % 8 / kShare * 2;
+    bias[side][block][i % 8] = __shfl_sync(kAllLanes, own[block][i % kShare], at.lane % 8 + 8 * source, 8 * kSharers);
+  }
+}
+
 // Adds the biases to q and k and turns them, in place. A thread has four rows of one rank, and a quad of each block.
 template <class S, bool kInterleaved, bool kSummary, bool kPlainKeys = false>
 __device__ __forceinline__ void rotation_role(const SweepParams& p, const Work& work, typename S::Shared& shared) {
@@ -64,27 +96,7 @@ __device__ __forceinline__ void rotation_role(const SweepParams& p, const Work& 
   const int own_quad = at.thread % 8, first_row = at.thread / 8 * 4, first_token = first_row % S::kTokens;
 
   float bias[kSides][kMaxBlocks][8];
-#pragma unroll
-  for (int side = 0; side < kSides; ++side) {
-    const View<3>& view = (side == 0) == S::kBackwards ? p.in.q_bias : p.in.k_bias;
-#pragma unroll
-    for (int i = 0; i < 8 * kMaxBlocks; ++i) {
-      const int column = Quad::column(i / 8 * 8 + own_quad, i % 8);
-      bias[side][i / 8][i % 8] = load_or<T>(0.f, view, work.head, first_row / S::kTokens, column);
-    }
-  }
-  if (!kPlainKeys && blocks < kMaxBlocks) {
-    // Lanes 8 apart have the same biases, so each factors one side's.
-    const bool is_second = at.lane & 8;
-    float own[8];
-#pragma unroll
-    for (int i = 0; i < 8; ++i) own[i] = is_second ? bias[kSides - 1][kMaxBlocks - 1][i] : bias[0][kMaxBlocks - 1][i];
-    factor_pairs<T>(own);
-#pragma unroll
-    for (int i = 0; i < 8 * kSides; ++i) {
-      bias[i / 8][kMaxBlocks - 1][i % 8] = __shfl_sync(kAllLanes, own[i % 8], at.lane & ~8 | i & 8);
-    }
-  }
+  if constexpr (!kPlainKeys) read_biases<S, kInterleaved>(bias, p, work, at);
 
   const uint32_t first_offset = kept(Tile<kRows, S::N>::offset(first_row, Quad::column(own_quad, 0)));
   const uint32_t first_turn = kept((first_token * kBlockAngles + 4 * own_quad) * sizeof(uint32_t));

@@ -19,6 +19,7 @@ BackwardNeeds needs_of(const BackwardParams& p) {
                       .out = d.mimo_o || d.norm_weight,
                       .skip = bool(d.D),
                       .angles_per_head = d.angles.stride[2] != 0,
+                      .squashes_shared_angles = hopper::squashes_shared_angles(p.in, p.options),
                       .norm = bool(p.in.norm_weight),
                       .initial_state = bool(p.initial.ssm),
                       .final_state = p.dfinal.angle || p.dfinal.ssm || p.dfinal.k || p.dfinal.v,
@@ -51,6 +52,7 @@ cudaError_t launch_sweeps(const BackwardContext& c, cudaStream_t stream) {
                      : portable::launch_sweep(pass, sweep, c.buffers.staging, stream);
   };
   if (!is_hopper && c.first_head == 0) MAMBA3_TRY(portable::launch_staging(sweep, c.buffers.staging, stream));
+  if (c.buffers.rates) MAMBA3_TRY(hopper::launch_squash(sweep, c.buffers.rates, stream));
   MAMBA3_TRY(run(Pass::kReplay));
   if (!c.buffers.records.with_states && !c.gradients.v && !c.gradients.mimo_v && !c.initial.ssm) return cudaSuccess;
   sweep.boundary = {.initial = {.ssm = c.dfinal.ssm}, .final = {.ssm = ssm_in(c.buffers.initial_dssm)}};

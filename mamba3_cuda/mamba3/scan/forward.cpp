@@ -9,7 +9,7 @@ ForwardNeeds needs_of(const ForwardParams& p) {
   const Boundary& boundary = p.boundary;
   return {.norm = bool(p.in.norm_weight),
           .in_place = boundary.final.k && boundary.final.k.data == boundary.initial.k.data,
-          .squashes_shared_angles = p.options.squash_angles && p.in.angles.stride[2] == 0};
+          .squashes_shared_angles = hopper::squashes_shared_angles(p.in, p.options)};
 }
 
 }  // namespace
@@ -29,13 +29,16 @@ cudaError_t launch_scan(Path path, const ForwardParams& params, const Device& de
                .options = params.options,
                .boundary = params.boundary,
                .out = params.y,
-               .heads = params.shape.heads,
-               .split = buffers.split,
-               .cuts = buffers.cuts};
+               .heads = params.shape.heads};
   if (buffers.rates) MAMBA3_TRY(hopper::launch_squash(job, buffers.rates, stream));
-  if (path == Path::kHopper) return hopper::launch_sweep(Pass::kForward, job, stream);
-  MAMBA3_TRY(portable::launch_staging(job, buffers.staging, stream));
-  return portable::launch_sweep(Pass::kForward, job, buffers.staging, stream);
+  if (path == Path::kPortable) MAMBA3_TRY(portable::launch_staging(job, buffers.staging, stream));
+  for (const Portion& portion : buffers.portions) {
+    if (portion.heads == 0) break;
+    job.first_head = portion.first_head, job.heads = portion.heads, job.split = portion.split, job.cuts = portion.cuts;
+    MAMBA3_TRY(path == Path::kHopper ? hopper::launch_sweep(Pass::kForward, job, stream)
+                                     : portable::launch_sweep(Pass::kForward, job, buffers.staging, stream));
+  }
+  return cudaSuccess;
 }
 
 }  // namespace mamba3::scan

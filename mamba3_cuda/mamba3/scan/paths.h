@@ -6,7 +6,11 @@
 
 namespace mamba3::hopper {
 
-// Comes before the forward's sweep. The job then reads `rates` in place of its angles.
+constexpr bool squashes_shared_angles(const Inputs& in, const Options& options) {
+  return options.squash_angles && in.angles.stride[2] == 0;
+}
+
+// Comes before a sweep. The job then reads `rates` in place of its angles.
 cudaError_t launch_squash(SweepJob& job, float* rates, cudaStream_t stream);
 cudaError_t launch_sweep(Pass pass, const SweepJob& job, cudaStream_t stream);
 cudaError_t launch_gradient(const BackwardContext& context, cudaStream_t stream);

@@ -1,6 +1,7 @@
 #include "mamba3/scan/schedule.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 namespace mamba3::scan {
@@ -8,17 +9,18 @@ namespace {
 
 // Times in units of one fully scanned tile of the hopper path.
 constexpr double kSummaryCost = 0.55;   // of one summarised tile
-constexpr double kWaveCost = 3;         // of starting a wave of blocks, and of filling their pipelines
-constexpr double kChainCost = 7;        // of two more launches
-constexpr double kHandOverCost = 1.5;   // of one more launch, and of a state's trip through memory
+constexpr double kWaveCost = 4;         // of starting a wave of blocks, and of filling their pipelines
+constexpr double kChainCost = 5;        // of two more launches, besides that
+constexpr double kHandOverCost = 0.5;   // of a state's trip through memory
 constexpr double kLoneBlockCost = 0.7;  // of a tile in a block that has to itself an SM that could hold two
 constexpr double kPortableTile = 3;
-constexpr int kShortestSegment = 8, kMostSplitWaves = 4, kMostRelaySegments = 8, kMostRelayWaves = 8;
+constexpr double kWorthwhile = 0.96;  // of a simpler plan's time
+constexpr int kShortestSegment = 4, kMostSplitWaves = 4, kMostRelaySegments = 8, kMostRelayWaves = 8;
 
 constexpr double kChunkCost = 3;  // of starting and ending a block of the gradient kernel, in heads
 
 // Each further round has fewer strands to fill the card with, and more sums of dq and dk to keep.
-constexpr double kOneRoundBytes = 0x1p30, kRoundBytes = 0x1p34, kMostRounds = 8;
+constexpr double kOneRoundBytes = 0x1.8p30, kRoundBytes = 0x1p34, kMostRounds = 8;
 
 // The sweep over more than two panels needs all of an SM's registers.
 int resident_blocks(Path path, const Shape& shape, const Device& device) {
@@ -42,7 +44,6 @@ Split choose_split(Path path, const Shape& shape, int heads, const Device& devic
   // tokens.
   const int64_t strands = shape.batch * heads * slices(shape);
   const int places = device.sm_count * resident_blocks(path, shape, device);
-  if (strands == 0 || strands > kMostRelayWaves * places) return {};
   const int tiles = ceil_div<int64_t>(shape.seqlen, tile_tokens(shape));
   const auto waves = [&](int64_t blocks) {
     const int rest = blocks % places;
@@ -51,11 +52,11 @@ Split choose_split(Path path, const Shape& shape, int heads, const Device& devic
 
   const double tile = path == Path::kHopper ? 1 : kPortableTile;
 
-  Split best{};
-  double least_time = waves(strands) * (tiles * tile + kWaveCost);
-  const auto consider = [&](double time, int lead, int segment, int cuts_per_row, int relay_blocks) {
-    if (time >= least_time * 0.96) return;
-    least_time = time, best = {lead, segment, cuts_per_row, static_cast<int>(cuts_per_row * shape.batch), relay_blocks};
+  Split best{.time = float(waves(strands) * (tiles * tile + kWaveCost))};
+  if (strands == 0 || strands > kMostRelayWaves * places) return best;
+  const auto consider = [&](float time, int lead, int segment, int cuts_per_row, int relay_blocks) {
+    if (time >= best.time * kWorthwhile) return;
+    best = {lead, segment, cuts_per_row, static_cast<int>(cuts_per_row * shape.batch), relay_blocks, time};
   };
 
   // A lead this long ends together with the summaries. Packed cuts are found by position, which needs equal lengths.
@@ -80,11 +81,27 @@ Split choose_split(Path path, const Shape& shape, int heads, const Device& devic
   return best;
 }
 
+// The most heads that fill whole waves or, with too few strands for that, leave each strand one more block.
+int heads_that_fit(const Shape& shape, const Device& device) {
+  const int64_t per_head = shape.batch * slices(shape), strands = per_head * shape.heads, places = device.sm_count;
+  if (strands == 0) return 0;
+  return (strands > places ? strands / places * places : places / ceil_div(places, strands)) / per_head;
+}
+
+std::array<Portion, 2> choose_portions(Path path, const Shape& shape, const Device& device) {
+  const Portion whole{0, shape.heads, choose_split(path, shape, shape.heads, device)};
+  const int fit = heads_that_fit(shape, device), rest = shape.heads - fit;
+  if (path != Path::kHopper || shape.packed || fit == 0 || rest == 0) return {whole};
+  const Portion first{0, fit, choose_split(path, shape, fit, device)};
+  const Portion second{fit, rest, choose_split(path, shape, rest, device)};
+  if (first.split.time + second.split.time >= whole.split.time * kWorthwhile) return {whole};
+  return {first, second};
+}
+
 // The launch costs about as much as it saves on twenty tiles. From rank 2 on, the sweep has time to spare for it.
-bool pays_to_squash_ahead(const Shape& shape, const Device& device) {
-  const double tiles = double(shape.batch) * shape.seqlen / kRows * shape.heads * slices(shape);
+bool pays_to_squash_ahead(const Shape& shape, const Split& split) {
   return shape.rank == 1 && shape.angles > 0 && angle_blocks(shape) == 1 && shape.heads >= 16 &&
-         tiles >= 24 * device.sm_count;
+         split.time >= 24 + kWaveCost;
 }
 
 CutBuffers take_cut_buffers(Arena& arena, const Shape& shape, int heads, const Split& split) {
@@ -119,10 +136,10 @@ Staging take_backward_staging(Arena& arena, const Shape& shape, const BackwardSc
 
 ForwardBuffers take_forward_buffers(Arena& arena, Path path, const Shape& shape, const Device& device,
                                     const ForwardNeeds& needs) {
-  const Split split = choose_split(path, shape, shape.heads, device);
-  ForwardBuffers buffers{split, take_cut_buffers(arena, shape, shape.heads, split)};
+  ForwardBuffers buffers{choose_portions(path, shape, device)};
+  for (Portion& portion : buffers.portions) portion.cuts = take_cut_buffers(arena, shape, portion.heads, portion.split);
   if (path == Path::kHopper) {
-    if (needs.squashes_shared_angles && pays_to_squash_ahead(shape, device)) {
+    if (needs.squashes_shared_angles && pays_to_squash_ahead(shape, buffers.portions[0].split)) {
       buffers.rates = arena.take<float>(shape.batch * shape.seqlen * kBlockAngles);
     }
     return buffers;
@@ -190,6 +207,8 @@ BackwardBuffers take_backward_buffers(Arena& arena, const Shape& shape, const Ba
       .records = {arena.take<char>(records * record_bytes(schedule.path, shape, needs.gradient_kernel)),
                   arena.take<float>(records * pitch), needs.gradient_kernel},
       .staging = is_hopper ? Staging{} : take_backward_staging(arena, shape, schedule, needs),
+      .rates = floats(is_hopper && needs.squashes_shared_angles && pays_to_squash_ahead(shape, schedule.split),
+                      tokens * kBlockAngles),
       .weights = floats(is_hopper && needs.gradient_kernel, head_parts * hopper::weight_count(R, N)),
       .key_sums = floats(needs.keys, parts * 2 * tokens * R * columns),
       .bias_sums = floats(needs.biases, schedule.tiles * head_parts * 2 * schedule.bias_parts * columns),

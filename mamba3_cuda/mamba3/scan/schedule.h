@@ -1,6 +1,7 @@
 // How a scan is spread over the card, and the workspace that takes. Plain C++: the planner and the launchers share it.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "mamba3/scan/geometry.h"
@@ -18,6 +19,7 @@ struct Split {
   int cuts_per_row;  // of the batch; for packed sequences an upper bound. 0: nothing is cut.
   int cuts;
   int relay_blocks;  // of each launch of a relay; 0 if it is none
+  float time;        // an estimate, in tiles of the hopper path
 };
 
 // Hands out the parts of a workspace. With a null base it only adds up their sizes.
@@ -63,9 +65,16 @@ struct ForwardNeeds {
   bool squashes_shared_angles = true;
 };
 
-struct ForwardBuffers {
+// Heads that are swept together.
+struct Portion {
+  int first_head, heads;
   Split split;
   CutBuffers cuts;
+};
+
+struct ForwardBuffers {
+  // The second has the few heads, if any, that would spoil the first one's fit to the card.
+  std::array<Portion, 2> portions;
   Staging staging;
   float* rates;  // (B, S, kBlockAngles), if it pays to squash the angles ahead of the hopper sweep
 };
@@ -94,6 +103,7 @@ struct BackwardNeeds {
   bool gradient_kernel = true;  // for any of those, or for adt, dt or trap
   bool mimo_v = true, mimo_z = true, out = true, skip = true;
   bool angles_per_head = false;
+  bool squashes_shared_angles = true;
   bool norm = false;
   bool initial_state = false;  // is given
   bool final_state = false;    // has a gradient
@@ -128,6 +138,7 @@ struct BackwardBuffers {
   CutBuffers cuts;
   Records records;
   Staging staging;
+  float* rates;          // as in ForwardBuffers
   float* weights;        // (H, slices, hopper::weight_count)
   float* key_sums;       // (parts, q or k, B, S, R, padded_columns)
   float* bias_sums;      // (tiles, H, key layers, q or k, bias_parts, padded_columns)
