@@ -2,19 +2,17 @@
 
     python benchmarks/chart.py
 
-results/h100.json is what `scan.py --json` wrote. Where that run did not time the official kernels itself, their times
-come from results/official.json.
+results/h100.json is what `scan.py --json` wrote, with the official kernels installed.
 """
 
 import argparse
 import json
 from pathlib import Path
-from typing import Any
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-RESULTS = Path(__file__).parent / "results"
+RESULTS = Path(__file__).parent / "results" / "h100.json"
 CASES = {
     "1.5b": "1.5B layer: 4 x 4,096 x 64",
     "train": "training: 8 x 2,048 x 32",
@@ -28,14 +26,9 @@ RANKS = {1: ("SISO", "#1f6fb2"), 4: ("MIMO, rank 4", "#e8923a")}
 Key = tuple[str, str, int]
 
 
-def by_key(rows: list[dict[str, Any]]) -> dict[Key, dict[str, Any]]:
-    return {(row["pass"], row["case"], row["rank"]): row for row in rows}
-
-
 def speedups() -> dict[Key, float]:
-    ours = by_key(json.loads((RESULTS / "h100.json").read_text()))
-    official = by_key(json.loads((RESULTS / "official.json").read_text())["rows"])
-    return {key: ours[key].get("official us", row["us"]) / ours[key]["us"] for key, row in official.items()}
+    rows = json.loads(RESULTS.read_text())
+    return {(row["pass"], row["case"], row["rank"]): row["speedup"] for row in rows if row["case"] in CASES}
 
 
 def draw(speedup: dict[Key, float]) -> Figure:

@@ -10,7 +10,7 @@ namespace {
 // Times in units of one fully scanned tile of the hopper path.
 constexpr double kSummaryCost = 0.55;   // of one summarised tile
 constexpr double kWaveCost = 4;         // of starting a wave of blocks, and of filling their pipelines
-constexpr double kChainCost = 5;        // of two more launches, besides that
+constexpr double kChainCost = 4;        // of two more launches, besides that
 constexpr double kHandOverCost = 0.5;   // of a state's trip through memory
 constexpr double kLoneBlockCost = 0.7;  // of a tile in a block that has to itself an SM that could hold two
 constexpr double kPortableTile = 3;
