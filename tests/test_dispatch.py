@@ -131,6 +131,13 @@ def test_sequences_are_split_only_to_fill_the_card(path):
     assert plan(batch=6, nheads=48, path=path).segments > 1  # a last wave that would be almost empty
 
 
+def test_a_head_too_many_is_split_alone():
+    fitting, one_more = (plan(batch=2, nheads=nheads) for nheads in (66, 67))
+    assert fitting.segments == 1 and one_more.segments > 1
+    one_cut_of_every_head = 2 * 67 * 64 * 128 * 4
+    assert one_more.workspace_bytes - fitting.workspace_bytes < one_cut_of_every_head
+
+
 @pytest.mark.parametrize("op", ["forward", "backward"])
 @pytest.mark.parametrize("path", ["hopper", "portable"])
 def test_workspace_grows_no_faster_than_the_length(op, path):
