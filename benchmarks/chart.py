@@ -27,8 +27,10 @@ Key = tuple[str, str, int]
 
 
 def speedups() -> dict[Key, float]:
-    rows = json.loads(RESULTS.read_text())
-    return {(row["pass"], row["case"], row["rank"]): row["speedup"] for row in rows if row["case"] in CASES}
+    rows = [row for row in json.loads(RESULTS.read_text()) if row["case"] in CASES]
+    if not all("speedup" in row for row in rows):
+        raise SystemExit(f"{RESULTS} has no official times. Record it again with mamba_ssm installed.")
+    return {(row["pass"], row["case"], row["rank"]): row["speedup"] for row in rows}
 
 
 def draw(speedup: dict[Key, float]) -> Figure:
