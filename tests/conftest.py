@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+pytest.register_assert_rewrite("support")
+
 
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():

@@ -6,18 +6,6 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from layer_support import (
-    EVERYWHERE,
-    assert_output,
-    assert_results,
-    assert_state,
-    check_layer,
-    exact_layer,
-    exact_results,
-    make_input,
-    make_layer,
-    results_of,
-)
 from support import (
     CPU,
     HOPPER,
@@ -29,6 +17,18 @@ from support import (
     on,
     poisoned_memory,
     siso_and_mimo,
+)
+from support.layer import (
+    EVERYWHERE,
+    assert_output,
+    assert_results,
+    assert_state,
+    check_layer,
+    exact_layer,
+    exact_results,
+    make_input,
+    make_layer,
+    results_of,
 )
 
 SETTINGS = {

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors import safe_open
 from support import CPU, HOPPER, PORTABLE, error, m3, on
 
 FOLDER = os.environ.get("MAMBA3_GOLDEN")
@@ -18,7 +17,7 @@ every_layer = pytest.mark.parametrize("name", ["siso", "siso_norm", "mimo", "mim
 
 
 def load(name, device):
-    with safe_open(Path(FOLDER) / f"layer_{name}.safetensors", "pt") as file:
+    with pytest.importorskip("safetensors").safe_open(Path(FOLDER) / f"layer_{name}.safetensors", "pt") as file:
         names = file.keys()
         return json.loads(file.metadata()["config"]), {key: file.get_tensor(key).to(device) for key in names}
 

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from layer_support import EVERYWHERE, assert_output, assert_state, exact_layer, make_input, make_layer
 from support import m3, on, siso_and_mimo
+from support.layer import EVERYWHERE, assert_output, assert_state, exact_layer, make_input, make_layer
 
 
 def inference_params():

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 from kernels import LocalLayerRepository, Mode, kernelize, use_kernel_forward_from_hub, use_kernel_mapping
-from layer_support import assert_results, exact_results, make_input, make_layer, results_of
 from support import CPU, HOPPER, assert_close, exact, m3, make_call, named_state, on, outputs, without
+from support.layer import assert_results, exact_results, make_input, make_layer, results_of
 from torch import nn
 
 SHARED = {

@@ -2,17 +2,6 @@
 
 import pytest
 import torch
-from layer_support import (
-    EVERYWHERE,
-    assert_output,
-    assert_results,
-    check_layer,
-    exact_layer,
-    exact_results,
-    make_input,
-    make_layer,
-    results_of,
-)
 from support import (
     CPU,
     HOPPER,
@@ -24,6 +13,17 @@ from support import (
     on,
     poisoned_memory,
     siso_and_mimo,
+)
+from support.layer import (
+    EVERYWHERE,
+    assert_output,
+    assert_results,
+    check_layer,
+    exact_layer,
+    exact_results,
+    make_input,
+    make_layer,
+    results_of,
 )
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint

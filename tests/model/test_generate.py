@@ -5,8 +5,8 @@ from unittest import mock
 
 import pytest
 import torch
-from small_models import VOCAB, make_model, random_tokens
 from support import CPU, CUDA_TORCH, HOPPER, KERNELS, error, on, siso_and_mimo
+from support.model import VOCAB, make_model, random_tokens
 
 WITH_SCORES = {"return_dict_in_generate": True, "output_scores": True}
 

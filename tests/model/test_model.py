@@ -11,9 +11,8 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from safetensors import safe_open
-from small_models import make_config, make_model, random_tokens
 from support import CPU, HOPPER, assert_equal, compile_counting_graphs, error, m3, on, siso_and_mimo
+from support.model import make_config, make_model, random_tokens
 
 GOLDEN = os.environ.get("MAMBA3_GOLDEN")
 EMBEDDING, HEAD, SKIP = "backbone.embedding.weight", "lm_head.weight", "backbone.layers.1.mixer.D"
@@ -29,7 +28,7 @@ def write(folder, config, weights):
 @on(CPU, HOPPER)
 @pytest.mark.parametrize("name", ["siso", "mimo"])
 def test_official_checkpoint_scores_alike_and_saves_as_it_came(target, name, tmp_path):
-    with safe_open(Path(GOLDEN) / f"lm_{name}.safetensors", "pt") as file:
+    with pytest.importorskip("safetensors").safe_open(Path(GOLDEN) / f"lm_{name}.safetensors", "pt") as file:
         config, names = json.loads(file.metadata()["config"]), file.keys()
         recording = {key: file.get_tensor(key) for key in names}
     weights = {key.removeprefix("weights."): x for key, x in recording.items() if key.startswith("weights.")}

@@ -13,8 +13,8 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
-from small_models import VOCAB, make_model
 from support import CPU, m3
+from support.model import VOCAB, make_model
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 
