@@ -1,22 +1,22 @@
 """Precompiled kernels for Mamba-3."""
 
-from . import layers
+from . import _old_names, layers  # noqa: F401 (the first registers them)
 from ._combined import mamba_inner_fn, mamba_split_conv1d_scan_combined
+from ._context.scan import context_parallel
 from ._conv import causal_conv1d_fn, causal_conv1d_reference, causal_conv1d_update
-from ._decode import step
-from ._layer import Mamba3
+from ._layer.module import Mamba3
+from ._layer.parallel import set_context_group
 from ._mamba2 import mamba_chunk_scan_combined, mamba_chunk_scan_reference
 from ._mix_streams import mix_streams, mix_streams_reference
-from ._model import Mamba3LM
+from ._model.lm import Mamba3LM
 from ._norm import rms_norm, rms_norm_reference
-from ._official import mamba3_mimo, mamba3_siso_combined
-from ._parallel import context_parallel
-from ._parallel_layer import set_context_group
-from ._phase import cumulative_angles
-from ._plan import Plan, dispatch
-from ._prefill import prefill
-from ._reference import reference
-from ._scan import Gradients, backward, forward
+from ._scan.api import Gradients, backward, forward
+from ._scan.decode import step
+from ._scan.official import mamba3_mimo, mamba3_siso_combined
+from ._scan.phase import cumulative_angles
+from ._scan.plan import Plan, dispatch
+from ._scan.prefill import prefill
+from ._scan.reference import reference
 from ._selective import (
     selective_scan_fn,
     selective_scan_reference,

@@ -8,13 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._checks import check_cu_seqlens
 from ._conv import causal_conv1d_fn
-from ._documents import number_documents
+from ._core.checks import check_axes, check_cu_seqlens
+from ._core.documents import number_documents
 from ._mamba2 import mamba_chunk_scan_combined
 from ._norm import rms_norm
 from ._selective import selective_scan_fn
-from ._selective.inputs import check_axes
 
 
 def mamba_inner_fn(

@@ -5,10 +5,17 @@ from typing import Any, Optional
 import torch
 from torch import Tensor
 
-from ._backend import kernels_serve, refuse_second_derivative
-from ._checks import FLOAT_DTYPES, check_dtype, check_is_tensor, check_range, check_tensor, parameter_dtypes
+from ._core.checks import (
+    FLOAT_DTYPES,
+    arithmetic_dtype,
+    check_dtype,
+    check_is_tensor,
+    check_range,
+    check_tensor,
+    parameter_dtypes,
+)
+from ._core.device import kernels_serve, refuse_second_derivative
 from ._ops import add_op_namespace_prefix, ops
-from ._state import arithmetic_dtype
 
 MAX_STREAMS = 8
 

@@ -5,7 +5,7 @@ from typing import NamedTuple, Optional, Union
 import torch
 from torch import Tensor
 
-from ._checks import FLOAT_DTYPES, MAX_HEADDIM, MAX_RANK, check_d_state, check_dtype, check_range
+from ._core.checks import FLOAT_DTYPES, MAX_HEADDIM, MAX_RANK, arithmetic_dtype, check_d_state, check_dtype, check_range
 
 
 class State(NamedTuple):
@@ -15,11 +15,6 @@ class State(NamedTuple):
     ssm: Tensor  # (n, H, P, N)
     k: Tensor  # (n, R, H, N): the last key, after bias and rotation
     v: Tensor  # (n, H, P): the last value, as it was given
-
-
-def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The dtype in which inputs of `dtype` are accumulated."""
-    return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 def ssm_dtypes(dtype: torch.dtype) -> tuple[torch.dtype, ...]:

@@ -5,7 +5,7 @@ from typing import Any, Optional
 import torch
 from torch import Tensor
 
-from .._backend import kernel_parameters, kernels_serve, refuse_second_derivative
+from .._core.device import kernel_parameters, kernels_serve, refuse_second_derivative
 from .._ops import add_op_namespace_prefix, ops
 from .inputs import check_filter, check_sequences
 from .torch_path import convolve

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._state import arithmetic_dtype
+from .._core.checks import arithmetic_dtype
 
 
 def convolve(

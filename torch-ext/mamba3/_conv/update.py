@@ -5,11 +5,10 @@ from typing import Any, Optional
 import torch
 from torch import Tensor
 
-from .._backend import kernel_parameters, kernels_serve
-from .._checks import INDEX_DTYPES, check_is_tensor, check_range, check_tensor
-from .._chunks import keep_where, take_rows
+from .._core.checks import INDEX_DTYPES, check_is_tensor, check_range, check_tensor
+from .._core.device import kernel_parameters, kernels_serve
+from .._core.documents import keep_where, put_rows, take_rows
 from .._ops import add_op_namespace_prefix, ops
-from .._pool import put_rows
 from .inputs import MAX_TOKENS, check_filter
 from .sequences import empty_signal
 from .torch_path import convolve

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._backend import kernels_serve, refuse_second_derivative
+from .._core.device import kernels_serve, refuse_second_derivative
 from .._ops import add_op_namespace_prefix, ops
 
 

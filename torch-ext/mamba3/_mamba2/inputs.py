@@ -5,7 +5,7 @@ from typing import Optional
 
 from torch import Tensor
 
-from .._checks import (
+from .._core.checks import (
     FLOAT_DTYPES,
     INDEX_DTYPES,
     MAX_HEADDIM,

@@ -7,11 +7,11 @@ from typing import Any, Optional
 import torch
 from torch import Tensor
 
-from .._chunks import sequence_of
-from .._documents import find_documents
-from .._inputs import Inputs, Options, check_chunk_size
-from .._scan import path_for, run_forward
-from .._state import State, arithmetic_dtype
+from .._core.checks import arithmetic_dtype, check_chunk_size
+from .._core.documents import find_documents, sequence_of
+from .._scan.api import path_for, run_forward
+from .._scan.call import Inputs, Options
+from .._state import State
 from .discretize import discretize
 from .inputs import check_arguments
 

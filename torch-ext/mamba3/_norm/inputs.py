@@ -5,7 +5,7 @@ from typing import Optional
 import torch
 from torch import Tensor
 
-from .._checks import FLOAT_DTYPES, check_dtype, check_is_tensor, check_tensor, parameter_dtypes
+from .._core.checks import FLOAT_DTYPES, check_dtype, check_is_tensor, check_tensor, parameter_dtypes
 
 
 def check_arguments(

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._backend import kernel_parameters, refuse_second_derivative
+from .._core.device import kernel_parameters, refuse_second_derivative
 from .._ops import add_op_namespace_prefix, ops
 
 MAX_GROUP_SIZE = 8192

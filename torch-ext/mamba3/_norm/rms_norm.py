@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._backend import kernels_serve
-from .._state import arithmetic_dtype
+from .._core.checks import arithmetic_dtype
+from .._core.device import kernels_serve
 from . import kernel_path
 from .inputs import check_arguments
 

@@ -6,8 +6,16 @@ from typing import NamedTuple, Optional
 import torch
 from torch import Tensor
 
-from .._backend import kernels_serve
-from .._checks import FLOAT_DTYPES, MAX_D_STATE, check_is_tensor, check_range, check_tensor, parameter_dtypes
+from .._core.checks import (
+    FLOAT_DTYPES,
+    MAX_D_STATE,
+    check_axes,
+    check_is_tensor,
+    check_range,
+    check_tensor,
+    parameter_dtypes,
+)
+from .._core.device import kernels_serve
 
 
 class ScanInputs(NamedTuple):
@@ -26,13 +34,6 @@ class ScanInputs(NamedTuple):
 
 def real_dtype(x: Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
-
-
-def check_axes(name: str, value: Tensor, *layouts: str) -> None:
-    check_is_tensor(name, value)
-    if value.dim() not in [layout.count(",") + 1 for layout in layouts]:
-        expected = " or ".join([f"({layout})" for layout in layouts])
-        raise ValueError(f"{name}: expected shape {expected}, got {tuple(value.shape)}")
 
 
 def check_groups(name: str, groups: int, what: str, count: int) -> None:

@@ -6,8 +6,8 @@ from typing import Any, Callable, Optional
 import torch
 from torch import Tensor
 
+from .._core.device import without_autocast
 from .._ops import add_op_namespace_prefix, ops
-from .._torch_path import _without_autocast
 from . import torch_path
 from .inputs import ScanInputs, real_dtype
 
@@ -28,13 +28,13 @@ torch.library.define(
 
 @torch.library.impl(add_op_namespace_prefix("torch_selective_forward"), "default")
 def _torch_forward(*call: Any) -> tuple[Tensor, Tensor, Tensor]:
-    with _without_autocast(call[0].device):
+    with without_autocast(call[0].device):
         return torch_path.forward(ScanInputs(*call[:_COUNT]), *call[_COUNT:])
 
 
 @torch.library.impl(add_op_namespace_prefix("torch_selective_backward"), "default")
 def _torch_backward(*call: Any) -> list[Tensor]:
-    with _without_autocast(call[0].device):
+    with without_autocast(call[0].device):
         return torch_path.backward(ScanInputs(*call[:_COUNT]), *call[_COUNT:])
 
 

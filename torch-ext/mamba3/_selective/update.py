@@ -6,19 +6,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._checks import (
+from .._core.checks import (
     FLOAT_DTYPES,
     INDEX_DTYPES,
     MAX_D_STATE,
+    check_axes,
     check_is_tensor,
     check_range,
     check_tensor,
     parameter_dtypes,
 )
-from .._chunks import keep_where, take_rows
+from .._core.documents import keep_where, put_rows, take_rows
 from .._ops import add_op_namespace_prefix, ops
-from .._pool import put_rows
-from .inputs import check_axes, check_groups, real_dtype, uses_kernels
+from .inputs import check_groups, real_dtype, uses_kernels
 
 
 def selective_state_update(

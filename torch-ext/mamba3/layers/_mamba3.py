@@ -6,7 +6,8 @@ from typing import Any, Optional, Union
 import torch
 from torch import Tensor, nn
 
-from .. import _layer_calls, _official
+from .._layer import calls
+from .._scan import official
 
 
 class Mamba3(nn.Module):
@@ -21,7 +22,7 @@ class Mamba3(nn.Module):
         cu_seqlens: Optional[Tensor] = None,
         inference_params: Any = None,
     ) -> Tensor:
-        return _layer_calls.forward(self, u, seq_idx, cu_seqlens, inference_params)
+        return calls.forward(self, u, seq_idx, cu_seqlens, inference_params)
 
 
 class mamba3_siso_combined(nn.Module):
@@ -45,7 +46,7 @@ class mamba3_siso_combined(nn.Module):
         return_final_states: bool = False,
         cu_seqlens: Optional[Tensor] = None,
     ) -> Union[Tensor, tuple[Tensor, ...]]:
-        return _official.mamba3_siso_combined(
+        return official.mamba3_siso_combined(
             Q,
             K,
             V,
@@ -92,7 +93,7 @@ class mamba3_mimo(nn.Module):
         outproj_norm_weight: Optional[Tensor] = None,
         outproj_norm_eps: float = 1e-5,
     ) -> Union[Tensor, tuple[Tensor, ...]]:
-        return _official.mamba3_mimo(
+        return official.mamba3_mimo(
             Q,
             K,
             V,

@@ -11,8 +11,8 @@ from typing import Any, Optional
 from torch import Tensor, nn
 
 from .. import _combined, _conv, _mamba2, _selective
-from .._checks import check_cu_seqlens
-from .._documents import number_documents
+from .._core.checks import check_cu_seqlens
+from .._core.documents import number_documents
 
 _PACKING = ("seq_idx", "cu_seqlens")
 

@@ -1,0 +1,1 @@
+"""What every family of ops shares. Nothing here knows of any one of them."""

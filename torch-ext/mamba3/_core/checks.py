@@ -1,0 +1,82 @@
+"""Argument checks. They read only shapes, dtypes and devices, so they never synchronise and dynamo can trace them."""
+
+from collections.abc import Sequence
+from typing import Any, Optional
+
+import torch
+from torch import Tensor
+
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+INDEX_DTYPES = (torch.int32, torch.int64)
+MAX_D_STATE = 256
+MAX_HEADDIM = 256
+MAX_RANK = 8
+
+# The axes by name, such as "B, S, H, P", and their sizes.
+Layout = tuple[str, tuple[int, ...]]
+
+
+def parameter_dtypes(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
+    """The dtypes that can join arithmetic on inputs of `dtype` without being cast down."""
+    return FLOAT_DTYPES if dtype == torch.float64 else FLOAT_DTYPES[:3]
+
+
+def check_is_tensor(name: str, value: Any) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name}: expected a tensor, got {type(value).__name__}")
+
+
+def check_dtype(name: str, dtype: torch.dtype, allowed: Sequence[torch.dtype]) -> None:
+    if dtype not in allowed:
+        expected = " or ".join(dict.fromkeys(str(choice) for choice in allowed))
+        raise TypeError(f"{name}: expected dtype {expected}, got {dtype}")
+
+
+def check_tensor(name: str, value: Any, dtypes: Sequence[torch.dtype], device: torch.device, *layouts: Layout) -> None:
+    """Raise unless `value` is a tensor on `device` with one of the dtypes and, if any are given, one of the layouts."""
+    check_is_tensor(name, value)
+    check_dtype(name, value.dtype, dtypes)
+    if value.device != device:
+        raise ValueError(f"{name}: expected device {device}, got {value.device}")
+    shape = value.shape
+    for _, sizes in layouts:
+        if len(shape) == len(sizes) and shape == sizes:
+            return
+    if layouts:
+        expected = " or ".join(f"({axes}) = {sizes}" for axes, sizes in layouts)
+        raise ValueError(f"{name}: expected shape {expected}, got {tuple(shape)}")
+
+
+def check_range(name: str, what: str, value: int, low: int, high: int) -> None:
+    if not low <= value <= high:
+        raise ValueError(f"{name}: expected {what} from {low} to {high}, got {value}")
+
+
+def check_d_state(name: str, d_state: int) -> None:
+    if d_state % 2 != 0 or not 2 <= d_state <= MAX_D_STATE:
+        raise ValueError(f"{name}: expected an even state size N from 2 to {MAX_D_STATE}, got {d_state}")
+
+
+def check_cu_seqlens(cu_seqlens: Any, batch: int, device: torch.device) -> None:
+    check_tensor("cu_seqlens", cu_seqlens, INDEX_DTYPES, device)
+    if cu_seqlens.dim() != 1 or cu_seqlens.shape[0] < 1:
+        raise ValueError(f"cu_seqlens: expected shape (n + 1,), got {tuple(cu_seqlens.shape)}")
+    if batch != 1:
+        raise ValueError(f"cu_seqlens: expected packed inputs with a batch size B of 1, got {batch}")
+
+
+def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which inputs of `dtype` are accumulated."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def check_axes(name: str, value: Tensor, *layouts: str) -> None:
+    check_is_tensor(name, value)
+    if value.dim() not in [layout.count(",") + 1 for layout in layouts]:
+        expected = " or ".join([f"({layout})" for layout in layouts])
+        raise ValueError(f"{name}: expected shape {expected}, got {tuple(value.shape)}")
+
+
+def check_chunk_size(chunk_size: Optional[int]) -> None:
+    if chunk_size is not None and (not isinstance(chunk_size, int) or chunk_size < 1):
+        raise ValueError(f"chunk_size: expected a positive integer or None, got {chunk_size!r}")

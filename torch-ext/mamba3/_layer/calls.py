@@ -1,0 +1,155 @@
+"""The layer's methods as functions of a module, which is our `Mamba3` or anything with the official one's fields."""
+
+from collections.abc import Sequence
+from typing import Any, Optional, Union
+
+import torch
+from torch import Tensor
+
+from .._core.checks import check_cu_seqlens, check_is_tensor
+from .._core.documents import find_documents
+from .._scan.decode import MAX_DRAFT
+from .._state import State, allocate_state
+from .decode import mix_step
+from .mixer import mixer_of
+from .parallel import scan_across_ranks
+from .scan import mix, mix_prefill, project
+
+
+def forward(
+    layer: Any, u: Tensor, seq_idx: Optional[Tensor], cu_seqlens: Optional[Tensor], inference_params: Any
+) -> Tensor:
+    if inference_params is None:
+        return scan(layer, u, seq_idx, cu_seqlens, None, False)[0]
+    if getattr(layer, "context_group", None) is not None:
+        raise ValueError("inference_params: a cache serves one rank; call set_context_group(module, None) first")
+    is_continued = inference_params.seqlen_offset > 0
+    _check_input(layer, u, allow_token=is_continued and cu_seqlens is None)
+    _check_bounds(u, cu_seqlens)
+    cache = _cache_of(layer, inference_params, u.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1)
+    if not is_continued:
+        out, final = scan(layer, u, seq_idx, cu_seqlens, None, True)
+        assert final is not None
+        _store(cache, final)
+        return out
+    if cu_seqlens is None and (u.dim() == 2 or u.shape[1] == 1):
+        return step(layer, u, cache, None, None, None)
+    return prefill(layer, u, seq_idx, cu_seqlens, cache, None, None)
+
+
+def scan(
+    layer: Any,
+    u: Tensor,
+    seq_idx: Optional[Tensor],
+    cu_seqlens: Optional[Tensor],
+    initial_state: Optional[Sequence[Tensor]],
+    return_state: bool,
+) -> tuple[Tensor, Optional[State]]:
+    _check_input(layer, u, allow_token=False)
+    _check_bounds(u, cu_seqlens)
+    if getattr(layer, "context_group", None) is not None:
+        return scan_across_ranks(layer, u, seq_idx, cu_seqlens, initial_state, return_state)
+    if seq_idx is not None and cu_seqlens is None and initial_state is None and not return_state and u.numel() > 0:
+        # No state belongs to a row, so the documents can be packed sequences of their own.
+        bounds, restarts = find_documents(seq_idx, None, (u.shape[0], u.shape[1]), u.device)
+        projected = project(layer, u)
+        row, mixer = projected.flatten(0, 1).unsqueeze(0), mixer_of(layer, projected.dtype)
+        y, _ = mix(row, mixer, restarts.reshape(1, -1), bounds, None, False)
+        return layer.out_proj(y.view(*u.shape[:2], y.shape[2])), None
+    starts = _document_starts(u, seq_idx, cu_seqlens)
+    projected = project(layer, u)
+    y, state = mix(projected, mixer_of(layer, projected.dtype), starts, cu_seqlens, initial_state, return_state)
+    return layer.out_proj(y), state
+
+
+def prefill(
+    layer: Any,
+    u: Tensor,
+    seq_idx: Optional[Tensor],
+    cu_seqlens: Optional[Tensor],
+    state: Sequence[Tensor],
+    slots: Optional[Tensor],
+    has_state: Optional[Tensor],
+) -> Tensor:
+    _check_input(layer, u, allow_token=False)
+    _check_bounds(u, cu_seqlens)
+    starts = _document_starts(u, seq_idx, cu_seqlens)
+    with torch.no_grad():
+        projected = project(layer, u)
+        mixer = mixer_of(layer, projected.dtype)
+        return layer.out_proj(mix_prefill(projected, mixer, starts, cu_seqlens, state, slots, has_state))
+
+
+def step(
+    layer: Any,
+    u: Tensor,
+    state: Sequence[Tensor],
+    slots: Optional[Tensor],
+    out_slots: Optional[Tensor],
+    seed: Optional[Tensor],
+) -> Tensor:
+    _check_input(layer, u, allow_token=True)
+    if u.dim() == 3 and u.shape[1] > MAX_DRAFT:
+        raise ValueError(f"u: expected at most {MAX_DRAFT} tokens, got {u.shape[1]}; `prefill` takes any number")
+    with torch.no_grad():
+        projected = layer.in_proj(u)
+        mixer = mixer_of(layer, projected.dtype)
+        return layer.out_proj(mix_step(projected, mixer, state, slots, out_slots, seed))
+
+
+def allocate_cache(
+    layer: Any,
+    rows: int,
+    device: Union[torch.device, str, int, None] = None,
+    dtype: Optional[torch.dtype] = None,
+    ssm_dtype: Optional[torch.dtype] = None,
+) -> State:
+    like = layer.B_norm.weight  # a projection may have been quantised
+    return allocate_state(
+        rows,
+        nheads=layer.nheads,
+        headdim=layer.headdim,
+        d_state=layer.d_state,
+        num_angles=layer.num_rope_angles,
+        mimo_rank=layer.mimo_rank,
+        dtype=like.dtype if dtype is None else dtype,
+        ssm_dtype=ssm_dtype,
+        device=like.device if device is None else device,
+    )
+
+
+def _check_input(layer: Any, u: Tensor, allow_token: bool) -> None:
+    check_is_tensor("u", u)
+    if not (u.dim() == 3 or (allow_token and u.dim() == 2)) or u.shape[-1] != layer.d_model:
+        axes = "(B, d_model) or (B, S, d_model)" if allow_token else "(B, S, d_model)"
+        raise ValueError(f"u: expected shape {axes} with d_model = {layer.d_model}, got {tuple(u.shape)}")
+
+
+def _check_bounds(u: Tensor, cu_seqlens: Optional[Tensor]) -> None:
+    if cu_seqlens is not None:
+        check_cu_seqlens(cu_seqlens, u.shape[0], u.device)
+
+
+def _document_starts(u: Tensor, seq_idx: Optional[Tensor], cu_seqlens: Optional[Tensor]) -> Optional[Tensor]:
+    """Where `seq_idx` changes within a sequence."""
+    if seq_idx is None:
+        return None
+    bounds = u.new_empty(0, dtype=torch.int64) if cu_seqlens is None else cu_seqlens
+    return find_documents(seq_idx, bounds, (u.shape[0], u.shape[1]), u.device).restarts
+
+
+def _cache_of(layer: Any, inference_params: Any, sequences: int) -> Sequence[Tensor]:
+    if layer.layer_idx is None:
+        raise ValueError("inference_params: the layer needs a layer_idx to find its cache, and was built without one")
+    caches = inference_params.key_value_memory_dict
+    if layer.layer_idx not in caches:
+        caches[layer.layer_idx] = allocate_cache(layer, sequences)
+    return caches[layer.layer_idx]
+
+
+def _store(cache: Sequence[Tensor], final: State) -> None:
+    expected, came = [tuple(part.shape) for part in final], [tuple(part.shape) for part in cache]
+    if came != expected:
+        raise ValueError(f"inference_params: expected a cache of shapes {expected}, got {came}")
+    for part, new in zip(cache, final):
+        part.copy_(new.detach())

@@ -1,0 +1,150 @@
+"""What lies between the layer's two projections, and how the first one's output becomes the scan's arguments."""
+
+import math
+from typing import Any, NamedTuple, Optional
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._core.checks import arithmetic_dtype, check_tensor
+
+A_ACTIVATIONS = ("heavy_tail", "softplus")
+ROW_ALIGNMENT = 8  # elements
+
+
+class Mixer(NamedTuple):
+    """A layer's parameters and settings, less its projections."""
+
+    dt_bias: Tensor  # (H,)
+    B_weight: Tensor  # (N,)
+    C_weight: Tensor  # (N,)
+    B_bias: Tensor  # (H, R, N)
+    C_bias: Tensor  # (H, R, N)
+    D: Tensor  # (H,)
+    mimo_x: Optional[Tensor]  # (H, R, P); None for SISO, as are the next two
+    mimo_z: Optional[Tensor]
+    mimo_o: Optional[Tensor]
+    norm_weight: Optional[Tensor]  # (H * P,)
+    headdim: int
+    ngroups: int
+    num_angles: int
+    B_eps: float
+    C_eps: float
+    norm_eps: float
+    A_floor: float
+    A_activation: str
+    chunk_size: Optional[int]
+    path: Optional[str]
+
+
+MIXER_TENSOR_COUNT = Mixer._fields.index("headdim")
+
+
+def mixer_of(layer: Any, dtype: torch.dtype) -> Mixer:
+    """Read our `Mamba3` or the official one. Each parameter comes out in float32 or in `dtype`, the projection's."""
+
+    def usable(parameter: Tensor) -> Tensor:
+        return parameter if parameter.dtype in (torch.float32, dtype) else parameter.float()
+
+    is_mimo, has_norm = layer.is_mimo, layer.is_outproj_norm
+    return Mixer(
+        dt_bias=usable(layer.dt_bias),
+        B_weight=usable(layer.B_norm.weight),
+        C_weight=usable(layer.C_norm.weight),
+        B_bias=usable(layer.B_bias),
+        C_bias=usable(layer.C_bias),
+        D=usable(layer.D),
+        mimo_x=usable(layer.mimo_x) if is_mimo else None,
+        mimo_z=usable(layer.mimo_z) if is_mimo else None,
+        mimo_o=usable(layer.mimo_o) if is_mimo else None,
+        norm_weight=usable(layer.norm.weight) if has_norm else None,
+        headdim=layer.headdim,
+        ngroups=layer.num_bc_heads,
+        num_angles=layer.num_rope_angles,
+        B_eps=layer.B_norm.eps,
+        C_eps=layer.C_norm.eps,
+        norm_eps=layer.norm.eps if has_norm else 1e-5,
+        A_floor=layer.A_floor,
+        A_activation=getattr(layer, "A_activation", A_ACTIVATIONS[0]),
+        chunk_size=layer.chunk_size,
+        path=getattr(layer, "path", None),
+    )
+
+
+def projection_widths(nheads: int, headdim: int, rank: int, ngroups: int, d_state: int, num_angles: int) -> list[int]:
+    """The widths of z, x, B, C, dt, A, trap and the angles, in the order of `in_proj`'s rows."""
+    return [nheads * headdim] * 2 + [rank * ngroups * d_state] * 2 + [nheads] * 3 + [num_angles]
+
+
+def check_mixer(projected: Tensor, mixer: Mixer) -> None:
+    """Raise unless the parameters fit each other and a (B, S, width) projection, which may be padded."""
+    dtypes, device = (torch.float32, projected.dtype), projected.device
+    if mixer.B_bias.dim() != 3:
+        raise ValueError(f"B_bias: expected shape (H, R, N), got {tuple(mixer.B_bias.shape)}")
+    nheads, rank, d_state = mixer.B_bias.shape
+    width = sum(projection_widths(nheads, mixer.headdim, rank, mixer.ngroups, d_state, mixer.num_angles))
+    if projected.shape[-1] not in (width, width + -width % ROW_ALIGNMENT):
+        raise ValueError(f"in_proj: expected {width} output features, got {projected.shape[-1]}")
+    per_head, per_column = ("H,", (nheads,)), ("N,", (d_state,))
+    bias, projection = ("H, R, N", (nheads, rank, d_state)), ("H, R, P", (nheads, rank, mixer.headdim))
+    for name, parameter, layout in (
+        ("dt_bias", mixer.dt_bias, per_head),
+        ("B_norm.weight", mixer.B_weight, per_column),
+        ("C_norm.weight", mixer.C_weight, per_column),
+        ("B_bias", mixer.B_bias, bias),
+        ("C_bias", mixer.C_bias, bias),
+        ("D", mixer.D, per_head),
+        ("mimo_x", mixer.mimo_x, projection),
+        ("mimo_z", mixer.mimo_z, projection),
+        ("mimo_o", mixer.mimo_o, projection),
+        ("norm.weight", mixer.norm_weight, ("H * P,", (nheads * mixer.headdim,))),
+    ):
+        if parameter is not None:
+            check_tensor(name, parameter, dtypes, device, layout)
+    if mixer.mimo_x is None and rank != 1:
+        raise ValueError(f"B_bias: expected rank 1 in a SISO layer, got shape {tuple(mixer.B_bias.shape)}")
+    if mixer.A_activation not in A_ACTIVATIONS:
+        raise ValueError(f"A_activation: expected one of {A_ACTIVATIONS}, got {mixer.A_activation!r}")
+
+
+def scan_arguments(projected: Tensor, mixer: Mixer, starts: Optional[Tensor] = None) -> dict[str, Any]:
+    """The arguments of `forward`, `prefill` and `step`, from a (B, S, width) projection, in plain PyTorch.
+
+    `starts`, (B, S) booleans, marks tokens that forget everything before them.
+    """
+    nheads, rank, d_state = mixer.B_bias.shape
+    widths = projection_widths(nheads, mixer.headdim, rank, mixer.ngroups, d_state, mixer.num_angles)
+    z, x, B, C, dt, A, trap, angles, _ = projected.split([*widths, projected.shape[-1] - sum(widths)], -1)
+    real = arithmetic_dtype(projected.dtype)
+    key_shape = (mixer.ngroups, d_state) if mixer.mimo_x is None else (rank, mixer.ngroups, d_state)
+
+    def normalised(rows: Tensor, weight: Tensor, eps: float) -> Tensor:
+        rows = torch.unflatten(rows, -1, key_shape).to(real)
+        return (rows * torch.rsqrt(rows.square().mean(-1, keepdim=True) + eps) * weight).to(projected.dtype)
+
+    dt, A = F.softplus(dt.to(real) + mixer.dt_bias), A.to(real)
+    rate = F.softplus(A) if mixer.A_activation == "softplus" else torch.where(A < 0, 1 / (1 + A.abs()), 1 + A)
+    adt = -rate.clamp_min(mixer.A_floor) * dt
+    if starts is not None:
+        adt = adt.masked_fill(starts.unsqueeze(-1), -math.inf)
+    return {
+        "q": normalised(C, mixer.C_weight, mixer.C_eps),
+        "k": normalised(B, mixer.B_weight, mixer.B_eps),
+        "v": torch.unflatten(x, -1, (nheads, mixer.headdim)),
+        "adt": adt.mT,
+        "dt": dt.mT,
+        "trap": trap.mT,
+        "q_bias": mixer.C_bias,
+        "k_bias": mixer.B_bias,
+        "angles": angles if mixer.num_angles else None,
+        "mimo_v": mixer.mimo_x,
+        "mimo_z": mixer.mimo_z,
+        "mimo_o": mixer.mimo_o,
+        "z": torch.unflatten(z, -1, (nheads, mixer.headdim)),
+        "D": mixer.D,
+        "norm_weight": mixer.norm_weight,
+        "norm_eps": mixer.norm_eps,
+        "chunk_size": mixer.chunk_size,
+        "path": mixer.path,
+    }

@@ -1,0 +1,220 @@
+"""`Mamba3`: the layer, with the constructor, parameters and methods of `mamba_ssm.Mamba3`."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Optional, Union
+
+import torch
+from torch import Tensor, nn
+
+from .._core.checks import MAX_HEADDIM, MAX_RANK, check_chunk_size, check_d_state, check_range
+from .._state import State
+from . import calls
+from .mixer import A_ACTIVATIONS, projection_widths
+
+Device = Union[torch.device, str, int, None]
+
+
+class NormWeight(nn.Module):
+    """The weight of an RMSNorm that the kernels apply."""
+
+    def __init__(self, size: int, device: Device, dtype: Optional[torch.dtype]) -> None:
+        super().__init__()
+        self.eps = 1e-5
+        self.weight = nn.Parameter(torch.ones(size, device=device, dtype=dtype))
+
+    def reset_parameters(self) -> None:
+        nn.init.ones_(self.weight)
+
+    def extra_repr(self) -> str:
+        return f"{self.weight.shape[0]}, eps={self.eps}"
+
+
+class Mamba3(nn.Module):
+    """A Mamba-3 layer: (B, S, d_model) in and out. It loads the official layer's state dict as it is.
+
+    Beside the official arguments:
+        A_activation: "heavy_tail", as in the official code since June 2026, or "softplus", as before it.
+        path: force "hopper", "portable" or "torch".
+
+    `rope_fraction` may be anything from 0, which is no rotation, to 1. `fuse_pregate_headwise_norm`, `dropout`,
+    `n_layer` and unknown keywords change nothing, and `chunk_size` is a hint.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        d_state: int = 128,
+        expand: float = 2,
+        headdim: int = 64,
+        ngroups: int = 1,
+        rope_fraction: float = 0.5,
+        dt_min: float = 0.001,
+        dt_max: float = 0.1,
+        dt_init_floor: float = 1e-4,
+        A_floor: float = 1e-4,
+        is_outproj_norm: bool = False,
+        is_mimo: bool = False,
+        mimo_rank: int = 4,
+        fuse_pregate_headwise_norm: bool = True,
+        chunk_size: int = 64,
+        dropout: float = 0.0,
+        layer_idx: Optional[int] = None,
+        n_layer: Optional[int] = None,
+        device: Device = None,
+        dtype: Optional[torch.dtype] = None,
+        *,
+        A_activation: str = "heavy_tail",
+        path: Optional[str] = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__()
+        self.d_model, self.d_state, self.expand, self.headdim = d_model, d_state, expand, headdim
+        self.d_inner = int(expand * d_model)
+        self.num_bc_heads = ngroups
+        self.is_mimo, self.mimo_rank = is_mimo, mimo_rank if is_mimo else 1
+        self.is_outproj_norm = is_outproj_norm
+        self.fuse_pregate_headwise_norm = bool(fuse_pregate_headwise_norm and is_mimo and is_outproj_norm)
+        self.rope_fraction = rope_fraction
+        self.dt_min, self.dt_max, self.dt_init_floor = dt_min, dt_max, dt_init_floor
+        self.A_floor, self.A_activation = A_floor, A_activation
+        self.chunk_size, self.layer_idx, self.path = chunk_size, layer_idx, path
+        self.context_group = None  # see set_context_group
+        self._check_settings()
+        self.nheads = self.d_inner // headdim
+        self.num_rope_angles = int(d_state * rope_fraction) // 2
+
+        def per_head(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(self.nheads, *shape, device=device, dtype=torch.float32))
+
+        # Random numbers are drawn in the official order, so that one seed gives both layers the same weights.
+        widths = projection_widths(self.nheads, headdim, self.mimo_rank, ngroups, d_state, self.num_rope_angles)
+        self.in_proj = nn.Linear(d_model, sum(widths), bias=False, device=device, dtype=dtype)
+        self.dt_bias = per_head()
+        self.B_bias = per_head(self.mimo_rank, d_state)
+        self.C_bias = per_head(self.mimo_rank, d_state)
+        self.B_norm = NormWeight(d_state, device, dtype)
+        self.C_norm = NormWeight(d_state, device, dtype)
+        if is_mimo:
+            self.mimo_x = per_head(mimo_rank, headdim)
+            self.mimo_z = per_head(mimo_rank, headdim)
+            self.mimo_o = per_head(mimo_rank, headdim)
+        self.D = per_head()
+        if is_outproj_norm:
+            self.norm = NormWeight(self.d_inner, device, dtype)
+        self.reset_parameters()
+        self.out_proj = nn.Linear(self.d_inner, d_model, bias=False, device=device, dtype=dtype)
+
+    def _check_settings(self) -> None:
+        check_d_state("d_state", self.d_state)
+        check_range("headdim", "a head size P", self.headdim, 1, MAX_HEADDIM)
+        check_range("mimo_rank", "a rank R", self.mimo_rank, 1, MAX_RANK)
+        check_chunk_size(self.chunk_size)
+        if self.d_model < 1 or self.d_inner < 1 or self.d_inner % self.headdim != 0:
+            raise ValueError(
+                f"expand * d_model: expected a positive multiple of headdim = {self.headdim}, got {self.d_inner}"
+            )
+        nheads = self.d_inner // self.headdim
+        if self.num_bc_heads < 1 or nheads % self.num_bc_heads != 0:
+            raise ValueError(f"ngroups: expected a divisor of the {nheads} heads, got {self.num_bc_heads}")
+        if not 0 <= self.rope_fraction <= 1:
+            raise ValueError(f"rope_fraction: expected a number from 0 to 1, got {self.rope_fraction}")
+        if not 0 < self.dt_min <= self.dt_max:
+            raise ValueError(f"dt_min: expected a number above 0 and at most dt_max = {self.dt_max}, got {self.dt_min}")
+        if self.A_activation not in A_ACTIVATIONS:
+            raise ValueError(f"A_activation: expected one of {A_ACTIVATIONS}, got {self.A_activation!r}")
+        if self.path not in (None, "hopper", "portable", "torch"):
+            raise ValueError(f"path: expected 'hopper', 'portable', 'torch' or None, got {self.path!r}")
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Initialise the layer's own parameters. As everywhere in torch.nn, submodules have their own method."""
+        low, high = math.log(self.dt_min), math.log(self.dt_max)
+        uniform = torch.rand_like(self.dt_bias, dtype=torch.float32)
+        dt = (uniform * (high - low) + low).exp().clamp_min(self.dt_init_floor)
+        self.dt_bias.copy_(dt + (-(-dt).expm1()).log())  # softplus gives dt back
+        for parameter in (self.B_bias, self.C_bias, self.D):
+            parameter.fill_(1)
+        for parameter in (self.dt_bias, self.D):
+            parameter._no_weight_decay = True  # type: ignore[attr-defined]
+        if self.is_mimo:
+            self.mimo_x.fill_(1 / self.mimo_rank)
+            self.mimo_z.fill_(1)
+            self.mimo_o.fill_(1 / self.mimo_rank)
+
+    def forward(
+        self,
+        u: Tensor,
+        seq_idx: Optional[Tensor] = None,
+        cu_seqlens: Optional[Tensor] = None,
+        inference_params: Any = None,
+    ) -> Tensor:
+        """Map u, (B, S, d_model), to a tensor of the same shape.
+
+        Args:
+            seq_idx: (B, S) integers. A token whose number differs from the one before it starts a new document.
+            cu_seqlens: (n + 1,) bounds of n sequences packed along S, with B = 1.
+            inference_params: anything with `seqlen_offset` and `key_value_memory_dict`, which holds this layer's cache
+                under `layer_idx`. At offset 0 the cache is overwritten. Later calls continue from it, by any number of
+                tokens, and record nothing for autograd.
+        """
+        return calls.forward(self, u, seq_idx, cu_seqlens, inference_params)
+
+    def forward_with_state(
+        self,
+        u: Tensor,
+        initial_state: Optional[Sequence[Tensor]] = None,
+        *,
+        seq_idx: Optional[Tensor] = None,
+        cu_seqlens: Optional[Tensor] = None,
+    ) -> tuple[Tensor, State]:
+        """Return the output and the `State` after each sequence. Gradients flow through both states."""
+        out, state = calls.scan(self, u, seq_idx, cu_seqlens, initial_state, True)
+        assert state is not None
+        return out, state
+
+    def prefill(
+        self,
+        u: Tensor,
+        state: Sequence[Tensor],
+        *,
+        slots: Optional[Tensor] = None,
+        has_state: Optional[Tensor] = None,
+        cu_seqlens: Optional[Tensor] = None,
+    ) -> Tensor:
+        """Run prompts from `state` and advance it in place, as `mamba3.prefill` does. For inference."""
+        return calls.prefill(self, u, None, cu_seqlens, state, slots, has_state)
+
+    def step(
+        self,
+        u: Tensor,
+        angle_state: Tensor,
+        ssm_state: Tensor,
+        k_state: Tensor,
+        v_state: Tensor,
+        *,
+        slots: Optional[Tensor] = None,
+        out_slots: Optional[Tensor] = None,
+        seed: Optional[Tensor] = None,
+        **kwargs: Any,
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        """Decode u, (B, d_model) or (B, S, d_model) with S at most 16, as `mamba3.step` does. For inference.
+
+        Returns the output, shaped like u, and the four parts of the state, which have advanced in place.
+        """
+        state = (angle_state, ssm_state, k_state, v_state)
+        return (calls.step(self, u, state, slots, out_slots, seed), *state)
+
+    def allocate_inference_cache(
+        self,
+        batch_size: int,
+        max_seqlen: Optional[int] = None,
+        device: Device = None,
+        dtype: Optional[torch.dtype] = None,
+        inplace_state: Any = None,
+        *,
+        ssm_dtype: Optional[torch.dtype] = None,
+        **kwargs: Any,
+    ) -> State:
+        """The zero state of `batch_size` sequences, or a pool of as many slots. No length makes it grow."""
+        return calls.allocate_cache(self, batch_size, device, dtype, ssm_dtype)

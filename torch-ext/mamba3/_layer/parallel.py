@@ -1,0 +1,48 @@
+"""Context parallelism for the layer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from .._context.scan import context_parallel
+from .._state import State
+from .mixer import mixer_of, scan_arguments
+
+
+def set_context_group(module: nn.Module, group: dist.ProcessGroup | None) -> None:
+    """Make every `Mamba3` in `module` take its input as this rank's slice of a sequence that `group` shares.
+
+    None switches that off. The layers then follow the rules of `context_parallel`.
+    """
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group: expected a ProcessGroup that has this process, or None, got {type(group).__name__}")
+    layers: list[Any] = [layer for layer in module.modules() if "context_group" in vars(layer)]
+    if not layers:
+        raise ValueError(f"module: expected a Mamba3 layer in the {type(module).__name__}, and found none")
+    for layer in layers:
+        layer.context_group = group
+
+
+def scan_across_ranks(
+    layer: Any,
+    u: Tensor,
+    seq_idx: Tensor | None,
+    cu_seqlens: Tensor | None,
+    initial_state: Sequence[Tensor] | None,
+    return_state: bool,
+) -> tuple[Tensor, State | None]:
+    projected = layer.in_proj(u)
+    result = context_parallel(
+        **scan_arguments(projected, mixer_of(layer, projected.dtype)),
+        group=layer.context_group,
+        initial_state=initial_state,
+        return_state=return_state,
+        cu_seqlens=cu_seqlens,
+        seq_idx=seq_idx,
+    )
+    y, state = result if isinstance(result, tuple) else (result, None)
+    return layer.out_proj(y.flatten(2)), state
