@@ -1,8 +1,9 @@
-"""The public names and signatures are in public_api.txt. Running this file with PYTHONPATH=tests rewrites it."""
+"""public_api.txt has the public signatures and op schemas. Running this file with PYTHONPATH=tests rewrites it."""
 
 import inspect
 from pathlib import Path
 
+import torch
 from support import m3
 
 RECORD = Path(__file__).with_name("public_api.txt")
@@ -40,9 +41,20 @@ def describe(name, value):
         yield f"{name}: attribute"
 
 
+def op_schemas():
+    """Without the namespace, which is the build's id. Exported programs and engines' graph passes name the ops."""
+    namespace = m3._ops.add_op_namespace_prefix("")
+    schemas = [str(schema) for schema in torch._C._jit_get_all_schemas() if schema.name.startswith(namespace)]
+    return sorted(f"op {schema.removeprefix(namespace)}" for schema in schemas)
+
+
+def interface():
+    return [*describe("mamba3", m3), *op_schemas()]
+
+
 def test_the_public_interface_is_the_recorded_one():
-    assert list(describe("mamba3", m3)) == RECORD.read_text().splitlines()
+    assert interface() == RECORD.read_text().splitlines()
 
 
 if __name__ == "__main__":
-    RECORD.write_text("\n".join(describe("mamba3", m3)) + "\n")
+    RECORD.write_text("\n".join(interface()) + "\n")
