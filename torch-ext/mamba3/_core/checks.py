@@ -1,10 +1,13 @@
 """Argument checks. They read only shapes, dtypes and devices, so they never synchronise and dynamo can trace them."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, Optional
 
 import torch
 from torch import Tensor
+
+from .internals import constant_when_compiled, is_transformed, transforms_are_active
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INDEX_DTYPES = (torch.int32, torch.int64)
@@ -80,3 +83,30 @@ def check_axes(name: str, value: Tensor, *layouts: str) -> None:
 def check_chunk_size(chunk_size: Optional[int]) -> None:
     if chunk_size is not None and (not isinstance(chunk_size, int) or chunk_size < 1):
         raise ValueError(f"chunk_size: expected a positive integer or None, got {chunk_size!r}")
+
+
+def check_written(name: str, x: Tensor) -> None:
+    """Raise unless each element has memory of its own, as it lacks after `expand` or `unfold`."""
+    axes = [(stride, size) for stride, size in zip(x.stride(), x.shape) if size > 1]
+    overlaps = any([stride == 0 for stride, _ in axes])  # noqa: C419
+    if not torch.compiler.is_compiling():  # symbolic strides have no order
+        reach = 0
+        for stride, size in sorted(axes):
+            overlaps, reach = overlaps or stride <= reach, reach + stride * (size - 1)
+    if overlaps and x.numel() > 0:
+        raise ValueError(
+            f"{name}: expected memory of its own for each element, because it is written in place, got shape "
+            f"{tuple(x.shape)} with strides {x.stride()}; after `expand`, call `clone`"
+        )
+
+
+def check_untransformed(function: str, *values: Any) -> None:
+    """For calls that write in place or communicate, which no transform can follow."""
+    if transforms_are_active() and any(isinstance(x, Tensor) and is_transformed(x) for x in values):
+        raise RuntimeError(f"mamba3: {function} supports neither forward-mode differentiation nor torch.func")
+
+
+@constant_when_compiled
+def warn(message: str) -> None:
+    """A warning that does not break a compiled graph. There it is given once, by the trace."""
+    warnings.warn(message, stacklevel=3)

@@ -1,0 +1,85 @@
+"""Every private name of PyTorch that the package uses. A new release of torch can break only what is here."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, Callable, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _disable_current_modes, is_in_torch_dispatch_mode
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+below_autograd = torch._C._AutoDispatchBelowAutograd
+below_version_counting = torch._C._AutoDispatchBelowADInplaceOrView
+bump_versions = torch._C._increment_version
+func_transforms_are_active = torch._C._are_functorch_transforms_active
+_jit_is_tracing = torch._C._is_tracing
+
+
+# The public forms of these two import the compiler, which takes as long as importing torch.
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`: the compiler calls the function once, while it traces."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def never_compiled(function: Function) -> Function:
+    """`torch.compiler.disable`."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def is_plain_eager() -> bool:
+    """Whether nothing traces, intercepts or transforms the operators that are called now."""
+    return not (
+        torch.compiler.is_compiling()
+        or is_in_torch_dispatch_mode()
+        or _jit_is_tracing()
+        or forward_ad._current_level >= 0
+        or func_transforms_are_active()
+    )
+
+
+def transforms_are_active() -> bool:
+    """Whether eager code is inside forward-mode differentiation or a transform of `torch.func`."""
+    return not torch.compiler.is_compiling() and (forward_ad._current_level >= 0 or func_transforms_are_active())
+
+
+def has_tangent(x: Tensor) -> bool:
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
+
+
+def is_transformed(x: Tensor) -> bool:
+    return torch._C._functorch.is_functorch_wrapped_tensor(x) or has_tangent(x)
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """For questions to the planner, which torch.export and torch.jit.trace would otherwise record."""
+    tracer = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        with _disable_current_modes():
+            yield
+    finally:
+        torch._C._set_tracing_state(tracer)  # type: ignore[attr-defined]
+
+
+def schema_of(operator: Any) -> torch.FunctionSchema:
+    return operator._schema
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling the module runs a hook, its own or one that is registered for all modules."""
+    everywhere = nn.modules.module
+    return bool(
+        len(module._forward_pre_hooks)
+        or len(module._forward_hooks)
+        or len(module._backward_pre_hooks)
+        or len(module._backward_hooks)
+        or len(everywhere._global_forward_pre_hooks)
+        or len(everywhere._global_forward_hooks)
+        or len(everywhere._global_backward_pre_hooks)
+        or len(everywhere._global_backward_hooks)
+    )
