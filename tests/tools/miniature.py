@@ -24,7 +24,7 @@ src = ["torch-ext/binding.cpp", "native/answer.cpp", "native/answer.h", "native/
 [kernel.fill]
 language = "cpp-cuda"
 depends = ["torch"]
-cuda-capabilities = ["8.0", "99.0+PTX"]
+cuda-capabilities = ["8.0+PTX", "99.0"]
 src = ["native/fill.cu", "native/value.h"]
 
 [kernel.future]

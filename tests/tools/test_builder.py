@@ -104,6 +104,8 @@ def test_asking_for_cuda_without_nvcc_is_an_error(project, tmp_path):
         ('"native/answer.h", ', "", "native/answer.h is not listed"),
         ('"native/answer.h"', '"native/answer.h", "native/gone.h"', "native/gone.h is listed but does not exist"),
         ("cuda-minver", "cuda-minimum", "cuda-minimum"),
+        ('"8.0+PTX"', '"8.0", "9.0", "10.0", "12.0+PTX"', "CUDA 13.0, [kernel.fill] has no code for 11.0"),
+        ('"8.0+PTX"', '"sm_80"', "'sm_80' is not a CUDA capability"),
     ],
 )
 def test_check_config_names_the_problem(project, old, new, complaint):

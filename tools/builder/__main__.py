@@ -9,6 +9,7 @@ import shlex
 import sys
 from pathlib import Path
 
+from .capabilities import parse_card
 from .extension import build_extension, nvcc_logs
 from .layout import write_variant
 from .project import CHECKOUT, BuildError, Project
@@ -44,6 +45,7 @@ def warn_if_torch_cannot_load(cuda: CudaToolkit) -> None:
 
 def choose_variants(project: Project, arguments: argparse.Namespace) -> list[Variant]:
     variants = []
+    cards = sorted({parse_card(name) for name in arguments.card})
     for backend in arguments.backend or project.backends:
         if backend not in project.backends:
             raise BuildError(f"build.toml has no {backend} backend")
@@ -51,9 +53,7 @@ def choose_variants(project: Project, arguments: argparse.Namespace) -> list[Var
             variants.append(Variant(project, defines=arguments.define, manylinux=arguments.manylinux))
         elif cuda := CudaToolkit.find():
             warn_if_torch_cannot_load(cuda)
-            variants.append(
-                Variant(project, cuda, arguments.define, arguments.nvcc_flags, arguments.card, arguments.manylinux)
-            )
+            variants.append(Variant(project, cuda, arguments.define, arguments.nvcc_flags, cards, arguments.manylinux))
         elif arguments.backend:
             raise BuildError("the CUDA variant needs nvcc, in CUDA_HOME/bin if that is set or else on PATH")
         else:

@@ -8,7 +8,7 @@ import sysconfig
 from pathlib import Path
 
 from .project import BuildError, Section
-from .toolchain import cxx_command, gencode_flags, ninja_program, output_of, target_version_flag, torch_folder
+from .toolchain import cxx_command, ninja_program, output_of, target_version_flag, torch_folder
 from .variant import Variant
 
 LIBRARY = "extension.so"
@@ -129,7 +129,7 @@ def _nvcc_flags(variant: Variant, section: Section) -> list[str]:
         raise BuildError(f"section {section.name} of build.toml lists a .cu file, but its language is not cpp-cuda")
     return [
         *_shared_flags(variant, section),
-        *gencode_flags(variant.capabilities(section)),
+        *(flag for capability in variant.capabilities(section) for flag in capability.gencode_flags()),
         f"-ccbin={cxx_command()[-1]}",
         *(f"-Xcompiler={flag}" for flag in HOST_FLAGS + section.cxx_flags),
         "--expt-relaxed-constexpr",

@@ -45,7 +45,7 @@ def write_variant(variant: Variant, extension: Path, output: Path) -> Path:
 def _metadata(variant: Variant, files: dict[str, bytes]) -> str:
     backend: dict[str, object] = {"type": variant.backend}
     if variant.cuda:
-        backend["archs"] = sorted({name for section in variant.sections for name in variant.capabilities(section)})
+        backend["archs"] = variant.archs()
     metadata = {
         "name": variant.project.name,
         "id": variant.id,

@@ -41,6 +41,10 @@ class Section:
     capabilities: list[str]
     cuda_minver: tuple[int, ...]
 
+    @property
+    def has_device_code(self) -> bool:
+        return any(source.endswith(".cu") for source in self.sources)
+
     @staticmethod
     def from_table(name: str, table: dict[str, Any]) -> Section:
         backend = table["language"].removeprefix("cpp-") if "language" in table else None

@@ -61,7 +61,6 @@ def cxx_command() -> list[str]:
 class CudaToolkit:
     nvcc: str
     version: tuple[int, ...]  # major, minor
-    known_architectures: frozenset[str]  # such as "90"
     include_flags: list[str]
     library_flags: list[str]
 
@@ -77,39 +76,12 @@ class CudaToolkit:
         return CudaToolkit(
             nvcc=nvcc,
             version=parse_version(re.findall(r"release (\d+\.\d+)", output_of(nvcc, "--version"))[0]),
-            known_architectures=frozenset(re.findall(r"sm_(\d+)", output_of(nvcc, "--list-gpu-code"))),
             include_flags=shlex.split(" ".join(re.findall(r"^#\$ (?:SYSTEM_)?INCLUDES=(.*)", settings, re.M))),
             library_flags=shlex.split(" ".join(re.findall(r"^#\$ LIBRARIES=(.*)", settings, re.M))),
         )
-
-    def supported(self, capabilities: list[str]) -> list[str]:
-        """Those of `capabilities` that this toolkit knows. A dropped +PTX passes to the newest one left."""
-        kept = [name for name in capabilities if _architecture(name).rstrip("af") in self.known_architectures]
-        plain = [name for name in kept if name[-1].isdigit()]
-        if plain and any(name.endswith("+PTX") and name not in kept for name in capabilities):
-            newest = max(plain, key=parse_version)
-            kept[kept.index(newest)] += "+PTX"
-        return kept
 
 
 def target_version_flag(stable_abi: tuple[int, ...]) -> str:
     """Hides whatever torch's headers gained after this version."""
     major, minor = stable_abi
     return f"-DTORCH_TARGET_VERSION={major << 56 | minor << 48:#018x}"
-
-
-def gencode_flags(capabilities: list[str]) -> list[str]:
-    flags = []
-    for capability in capabilities:
-        architecture = _architecture(capability)
-        flags.append(f"-gencode=arch=compute_{architecture},code=sm_{architecture}")
-        if capability.endswith("+PTX"):
-            flags.append(f"-gencode=arch=compute_{architecture},code=compute_{architecture}")
-    return flags
-
-
-def _architecture(capability: str) -> str:
-    match = re.fullmatch(r"(\d+)\.(\d[af]?)(\+PTX)?", capability)
-    if match is None:
-        raise BuildError(f"{capability!r} is not a CUDA capability such as 8.0, 9.0a or 12.0+PTX")
-    return match[1] + match[2]

@@ -7,6 +7,7 @@ import platform
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from .capabilities import Capability, Card, best_for, card_name, cards_without_code, compiled_by
 from .project import BuildError, Project, Section
 from .toolchain import CudaToolkit
 
@@ -19,7 +20,7 @@ class Variant:
     cuda: CudaToolkit | None = None  # None for the CPU variant
     defines: list[str] = field(default_factory=list)
     nvcc_flags: list[str] = field(default_factory=list)
-    cards: list[str] = field(default_factory=list)  # the only capabilities to compile for; empty for all
+    cards: list[Card] = field(default_factory=list)  # the only cards to compile for; empty for all
     manylinux: bool = False  # link for other machines, as a release is
 
     @property
@@ -37,7 +38,7 @@ class Variant:
     @property
     def cache_name(self) -> str:
         """Extra flags get their own objects, so that a debug build does not evict the plain one."""
-        extras = self.defines + self.nvcc_flags + self.cards
+        extras = self.defines + self.nvcc_flags + [card_name(card) for card in self.cards]
         name = self.name + MANYLINUX_SUFFIX if self.manylinux else self.name
         return f"{name}-{_short_hash([flag.encode() for flag in extras])}" if extras else name
 
@@ -54,18 +55,38 @@ class Variant:
         """Names the extension and its op namespace. It follows the sources, so two builds can share a process."""
         return _build_id(self.project, self.backend, self.cache_name)
 
-    def capabilities(self, section: Section) -> list[str]:
+    def capabilities(self, section: Section) -> list[Capability]:
+        """What this section is compiled for."""
         if not (self.cuda and section.capabilities):
             return []
-        supported = self.cuda.supported(section.capabilities)
-        if not supported:
+        compiled = compiled_by(self.cuda.version, section.capabilities)
+        if not compiled:
             raise BuildError(
                 f"{self.cuda.nvcc} knows none of the capabilities of [kernel.{section.name}], "
                 f"{', '.join(section.capabilities)}; use a newer toolkit or give the section a cuda-minver"
             )
-        wanted = [name for name in supported if name.removesuffix("+PTX").rstrip("af") in self.cards]
+        if not self.cards:
+            return compiled
+        if unserved := cards_without_code(self.cards, compiled):
+            raise BuildError(
+                f"--card {card_name(unserved[0])}: [kernel.{section.name}] has no code that runs on this card; "
+                f"with this toolkit it has {', '.join(map(str, compiled))}"
+            )
         # A section that serves none of the cards still has to link.
-        return wanted or (supported[:1] if self.cards else supported)
+        return self._for_cards(compiled) or compiled[:1]
+
+    def archs(self) -> list[str]:
+        """For metadata.json. The loader accepts a card if any one of these runs on it."""
+        compiled = sorted({capability for section in self.sections for capability in self.capabilities(section)})
+        if self.cards:  # the newest entry for a card is the one that every section can honour
+            compiled = self._for_cards(compiled)
+        return [str(capability) for capability in compiled]
+
+    def _for_cards(self, capabilities: list[Capability]) -> list[Capability]:
+        """The best for each card, with its PTX only if a card of a later generation needs that."""
+        chosen = [(card, best) for card in self.cards if (best := best_for(card, capabilities))]
+        needs_ptx = {best for card, best in chosen if card[0] != best.card[0]}
+        return sorted({best._replace(has_ptx=best in needs_ptx) for _, best in chosen})
 
 
 def variant_name(project: Project, cuda_version: tuple[int, ...] | None) -> str:
