@@ -3,9 +3,9 @@
 
 #include <cstdint>
 
-namespace mamba3 {
+#include "common/dtype.h"
 
-enum class Element : int { kFloat32, kBFloat16, kFloat16, kInt32, kInt64, kBool };
+namespace mamba3 {
 
 template <int kDims>
 struct View {

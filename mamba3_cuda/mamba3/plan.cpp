@@ -1,14 +1,22 @@
 #include "mamba3/plan.h"
 
+#include <array>
 #include <stdexcept>
 
-#include "mamba3/scan/schedule.h"
+#include "mamba3/hopper/spec.h"
+#include "mamba3/portable/spec.h"
+#include "mamba3/scan/path.h"
 #include "mamba3/step/geometry.h"
 
 namespace mamba3 {
 namespace {
 
+using scan::PathSpec;
 using std::to_string;
+
+// The fastest first. The last serves every call that another does.
+constexpr std::array kSpecs{&hopper::kSpec, &portable::kSpec};
+constexpr std::string_view kTorchPath = "torch";
 
 constexpr int kMaxHeaddim = 256;
 constexpr int kMaxDState = 256;
@@ -41,33 +49,7 @@ void check_limits(const Shape& s) {
   if (s.rank < 1 || s.rank > kMaxRank) refuse("mimo_rank", "from 1 to " + to_string(kMaxRank), s.rank);
 }
 
-std::string card_name(const Device& device) { return to_string(device.major) + "." + to_string(device.minor); }
-
-// Why the portable kernels cannot serve this call, if they cannot.
-std::optional<std::string> portable_obstacle(const Shape& s, const Device& device) {
-  if (device.major == 0) return "needs a CUDA device and a build with CUDA kernels";
-  if (device.major < 8) return "needs compute capability 8.0 or later, not " + card_name(device);
-  if (s.dtype == DType::kFloat64) return "needs bfloat16, float16 or float32 inputs";
-  return std::nullopt;
-}
-
-// All that keeps the hopper kernels from serving this call, if anything does. A step needs only their card.
-std::optional<std::string> hopper_obstacle(Op op, const Shape& s, const Device& device) {
-  if (device.major == 0) return portable_obstacle(s, device);
-  std::string needs;
-  const auto require = [&](bool holds, const std::string& what) {
-    if (!holds) needs += (needs.empty() ? "needs " : "; and ") + what;
-  };
-  require(device.major == 9 && device.minor == 0, "compute capability 9.0, not " + card_name(device));
-  if (op == Op::kStep) return needs.empty() ? portable_obstacle(s, device) : needs;
-  require(s.dtype == DType::kBFloat16 || s.dtype == DType::kFloat16, "bfloat16 or float16 inputs");
-  require(s.d_state == 64 || s.d_state == 128, "d_state 64 or 128, not " + to_string(s.d_state));
-  require(s.headdim == 64 || s.headdim == 128, "headdim 64 or 128, not " + to_string(s.headdim));
-  require(scan::kRows % s.rank == 0, "mimo_rank 1, 2, 4 or 8, not " + to_string(s.rank));
-  return needs.empty() ? std::nullopt : std::optional(needs);
-}
-
-Plan scan_plan(Path path, Op op, const Shape& s, const Device& device, std::string reason) {
+Plan scan_plan(const PathSpec& path, Op op, const Shape& s, const Device& device, std::string reason) {
   scan::Split split;
   scan::Arena arena;
   if (op == Op::kForward) {
@@ -76,41 +58,62 @@ Plan scan_plan(Path path, Op op, const Shape& s, const Device& device, std::stri
   } else {
     const scan::BackwardSchedule schedule = scan::schedule_backward(path, s, device);
     split = schedule.split;
-    scan::take_backward_buffers(arena, s, schedule, {});
+    scan::take_backward_buffers(arena, path, s, device, schedule, {});
   }
   if (split.cuts > 0) reason += "; long sequences are split, because whole ones would leave SMs idle";
-  const int shared_bytes =
-      path == Path::kHopper ? hopper::kSharedBytes : portable::shared_bytes(scan::element_bytes(s));
-  return {path, scan::tile_tokens(s), split.cuts_per_row + 1, shared_bytes, arena.used(), std::move(reason)};
+  const int shared_bytes = path.sweep(s, device).shared_bytes;
+  return {path.name, scan::tile_tokens(s), split.cuts_per_row + 1, shared_bytes, arena.used(), std::move(reason)};
 }
 
 Plan torch_plan(Op op, std::string reason) {
-  return {Path::kTorch, op == Op::kStep ? 1 : kTorchChunkSize, 1, 0, 0, std::move(reason)};
+  return {kTorchPath, op == Op::kStep ? 1 : kTorchChunkSize, 1, 0, 0, std::move(reason)};
+}
+
+// One kernel serves every card. It answers to each path's name, so that one set of options suits forward and step.
+Plan step_plan(const Shape& s, const Device& device) {
+  return {kSpecs.back()->name, 1, 1, step::Layout(s, device).bytes, 0, "the step kernel covers this card and dtype"};
+}
+
+// Why a path that serves the call was taken.
+std::string reason_for(const PathSpec& path, Op op, const Shape& s, const Device& device) {
+  const std::string name(path.name);
+  std::string reason = "the " + name + " kernel covers this card, dtype and shape";
+  for (const PathSpec* faster : kSpecs) {
+    if (faster == &path) break;
+    const std::string faster_name(faster->name);
+    const scan::Obstacle obstacle = faster->obstacle(op, s, device);
+    if (!obstacle) return "the " + name + " path was asked for, though " + faster_name + " is faster";
+    reason = "the faster " + faster_name + " path " + *obstacle;
+  }
+  return reason;
 }
 
 }  // namespace
 
-Plan plan(Op op, const Shape& shape, const Device& device, std::optional<Path> forced) {
+std::vector<std::string_view> path_names() {
+  std::vector names{kTorchPath};
+  for (const PathSpec* path : kSpecs) names.insert(names.begin() + 1, path->name);
+  return names;
+}
+
+Plan plan(Op op, const Shape& shape, const Device& device, std::optional<std::string_view> forced) {
   check_limits(shape);
-  if (forced == Path::kTorch) return torch_plan(op, "the torch path was asked for");
+  if (forced == kTorchPath) return torch_plan(op, "the torch path was asked for");
   if (op == Op::kStep && shape.seqlen > step::kMaxDraft) {
     refuse("seqlen", "at most " + to_string(step::kMaxDraft) + " for a step", shape.seqlen);
   }
-  const auto not_hopper = hopper_obstacle(op, shape, device), not_portable = portable_obstacle(shape, device);
-  if (const auto& obstacle = forced == Path::kHopper ? not_hopper : not_portable) {
-    if (!forced) return torch_plan(op, (op == Op::kStep ? "the step kernel " : "the portable path ") + *obstacle);
-    const std::string name = forced == Path::kHopper ? "hopper" : "portable";
-    throw std::invalid_argument("path='" + name + "' cannot serve this call: it " + *obstacle);
+  scan::Obstacle obstacle = "does not exist";
+  for (const PathSpec* path : kSpecs) {
+    if (forced && forced != path->name) continue;
+    obstacle = path->obstacle(op, shape, device);
+    if (obstacle) continue;
+    if (op == Op::kStep) return step_plan(shape, device);
+    return scan_plan(*path, op, shape, device, reason_for(*path, op, shape, device));
   }
-  // One kernel serves every card. It answers to `hopper` too, so that one set of options suits forward and step.
-  if (op == Op::kStep) {
-    return {Path::kPortable, 1, 1, step::Layout(shape, device).bytes, 0, "the step kernel covers this card and dtype"};
-  }
-  if (not_hopper) return scan_plan(Path::kPortable, op, shape, device, "the faster hopper path " + *not_hopper);
-  if (forced == Path::kPortable) {
-    return scan_plan(Path::kPortable, op, shape, device, "the portable path was asked for, though hopper is faster");
-  }
-  return scan_plan(Path::kHopper, op, shape, device, "the hopper kernel covers this card, dtype and shape");
+  if (forced)
+    throw std::invalid_argument("path='" + std::string(*forced) + "' cannot serve this call: it " + *obstacle);
+  const std::string last_resort = op == Op::kStep ? "step kernel" : std::string(kSpecs.back()->name) + " path";
+  return torch_plan(op, "the " + last_resort + " " + *obstacle);
 }
 
 }  // namespace mamba3

@@ -4,12 +4,14 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
+#include <vector>
+
+#include "common/dtype.h"
 
 namespace mamba3 {
 
 enum class Op { kForward, kBackward, kStep };
-enum class Path { kTorch, kPortable, kHopper };
-enum class DType { kBFloat16, kFloat16, kFloat32, kFloat64 };
 
 struct Shape {
   int64_t batch, seqlen;
@@ -23,14 +25,21 @@ struct Device {
   int major, minor, sm_count;  // major 0: the CPU, or a build without CUDA kernels
 };
 
+inline std::string capability_of(const Device& device) {
+  return std::to_string(device.major) + "." + std::to_string(device.minor);
+}
+
 struct Plan {
-  Path path;
+  std::string_view path;
   int chunk_size;  // tokens per tile
   int64_t segments, shared_bytes, workspace_bytes;
   std::string reason;
 };
 
+// From the slowest to the fastest.
+std::vector<std::string_view> path_names();
+
 // Throws std::invalid_argument, saying why, if the shape is illegal or the forced path cannot serve it.
-Plan plan(Op op, const Shape& shape, const Device& device, std::optional<Path> forced);
+Plan plan(Op op, const Shape& shape, const Device& device, std::optional<std::string_view> forced);
 
 }  // namespace mamba3

@@ -13,15 +13,14 @@ namespace {
 
 // Each in the order of its enum.
 constexpr std::array kOpNames{"forward", "backward", "step"};
-constexpr std::array kPathNames{"torch", "portable", "hopper"};
 constexpr std::array kDTypeNames{"torch.bfloat16", "torch.float16", "torch.float32", "torch.float64"};
 
-template <class Enum, size_t kCount>
-Enum parse(const char* argument, const std::string& value, const std::array<const char*, kCount>& names) {
+template <class Names>
+size_t position_in(const Names& names, const char* argument, const std::string& value) {
   const auto found = std::find(names.begin(), names.end(), value);
-  if (found != names.end()) return static_cast<Enum>(found - names.begin());
+  if (found != names.end()) return found - names.begin();
   std::string choices;
-  for (const char* name : names) choices += (choices.empty() ? "" : ", ") + std::string(name);
+  for (const auto& name : names) choices += (choices.empty() ? "" : ", ") + std::string(name);
   throw std::invalid_argument(std::string(argument) + " must be one of " + choices + ", got '" + value + "'");
 }
 
@@ -46,15 +45,14 @@ PlanFields plan(std::string op, int64_t batch, int64_t seqlen, std::optional<int
       .d_state = narrow("d_state", d_state),
       .angles = narrow("num_angles", num_angles),
       .rank = narrow("mimo_rank", mimo_rank),
-      .dtype = parse<DType>("dtype", dtype, kDTypeNames),
+      .dtype = static_cast<DType>(position_in(kDTypeNames, "dtype", dtype)),
   };
   const Device device{narrow("capability", major), narrow("capability", minor), narrow("sm_count", sm_count)};
-  std::optional<Path> forced;
-  if (path) forced = parse<Path>("path", *path, kPathNames);
+  if (path) position_in(path_names(), "path", *path);  // throws if there is no such path
 
-  const Plan chosen = mamba3::plan(parse<Op>("op", op, kOpNames), shape, device, forced);
-  const char* path_name = kPathNames[static_cast<size_t>(chosen.path)];
-  return {path_name, chosen.chunk_size, chosen.segments, chosen.shared_bytes, chosen.workspace_bytes, chosen.reason};
+  const Plan chosen = mamba3::plan(static_cast<Op>(position_in(kOpNames, "op", op)), shape, device, path);
+  return {std::string(chosen.path), chosen.chunk_size,      chosen.segments,
+          chosen.shared_bytes,      chosen.workspace_bytes, chosen.reason};
 }
 
 bool has_cuda_kernels() {

@@ -6,6 +6,8 @@
 
 #include <algorithm>
 
+#include "mamba3/hopper/spec.h"
+#include "mamba3/portable/spec.h"
 #include "mamba3/scan/scan.h"
 
 namespace mamba3::bindings {
@@ -14,7 +16,12 @@ namespace {
 constexpr int kRowAlignment = 8;  // elements in the 16 bytes that TMA needs
 constexpr int kStateAlignment = 2;
 
-Path path_named(const std::string& name) { return name == "hopper" ? Path::kHopper : Path::kPortable; }
+const scan::Path& find_path(const std::string& name) {
+  for (const scan::Path* path : {&hopper::kPath, &portable::kPath}) {
+    if (path->spec.name == name) return *path;
+  }
+  throw std::invalid_argument("mamba3: no kernels go by the name '" + name + "'");
+}
 
 // A width that no copy could align is read element by element.
 Tensor with_readable_rows(const Tensor& rows) {
@@ -42,8 +49,9 @@ StateTensors allocate_state(const CallTensors& call) {
 }
 
 template <class Params>
-void run_scan(const char* name, Op op, Path path, const Params& params, const Tensor& like, const OnCard& card) {
-  mamba3::plan(op, params.shape, card.device, path);  // throws if the kernels cannot serve
+void run_scan(const char* name, Op op, const scan::Path& path, const Params& params, const Tensor& like,
+              const OnCard& card) {
+  mamba3::plan(op, params.shape, card.device, path.spec.name);  // throws if the kernels cannot serve
   // Never null, which would mark an empty buffer in it as one that is not needed.
   const int64_t bytes = std::max<int64_t>(1, scan::workspace_bytes(path, params, card.device));
   const Tensor workspace = empty(like, {bytes}, ScalarType::Byte);
@@ -66,7 +74,7 @@ Options settled(Options options, const Shape& shape) {
   return options;
 }
 
-Tensor run_forward(const CallTensors& call, Path path, const Options& options, const Boundary& boundary,
+Tensor run_forward(const CallTensors& call, const scan::Path& path, const Options& options, const Boundary& boundary,
                    const OnCard& card) {
   const Shape s = call.shape();
   const Tensor y = options.keep_ranks ? empty(*call.v, {s.batch, s.seqlen, s.rank, s.heads, s.headdim})
@@ -97,7 +105,7 @@ std::vector<Tensor> run_scan_forward(CallTensors call, const std::string& path, 
   make_readable(call);
   const StateTensors final = return_state ? allocate_state(call) : StateTensors{};
   const Tensor y =
-      run_forward(call, path_named(path), options, {.initial = call.state.views(), .final = final.views()}, card);
+      run_forward(call, find_path(path), options, {.initial = call.state.views(), .final = final.views()}, card);
   if (!return_state) return {y};
   return {y, *final.angle, *final.ssm, *final.k, *final.v};
 }
@@ -108,13 +116,13 @@ Tensor run_scan_prefill(CallTensors call, const std::string& path, const Options
   Tensor ssm = *call.state.ssm;
   make_readable(call);
   const StateViews pool = call.state.views();
-  const Tensor y = run_forward(call, path_named(path), options,
+  const Tensor y = run_forward(call, find_path(path), options,
                                {pool, pool, view_of<1>(slots), view_of<1>(has_state), ssm.size(0)}, card);
   if (call.state.ssm->data_ptr() != ssm.data_ptr()) torch::stable::copy_(ssm, *call.state.ssm);
   return y;
 }
 
-void run_scan_backward(CallTensors call, const std::string& path, Options options, Tensor dy, StateTensors dfinal,
+void run_scan_backward(CallTensors call, const std::string& path_name, Options options, Tensor dy, StateTensors dfinal,
                        CallTensors gradients) {
   const OnCard card(*call.v);
   make_readable(call);
@@ -128,7 +136,8 @@ void run_scan_backward(CallTensors call, const std::string& path, Options option
     detours.emplace_back(**rows, torch::stable::new_empty(**rows, (*rows)->sizes()));
     *rows = detours.back().second;
   }
-  if (path_named(path) == Path::kPortable) widen_for_norm(call, dy, options);
+  const scan::Path& path = find_path(path_name);
+  if (path.spec.backward(call.shape(), card.device).widens_under_norm) widen_for_norm(call, dy, options);
   const BackwardParams params{.shape = call.shape(),
                               .in = call.inputs(),
                               .options = settled(options, call.shape()),
@@ -137,7 +146,7 @@ void run_scan_backward(CallTensors call, const std::string& path, Options option
                               .dfinal = dfinal.views(),
                               .gradients = gradients.inputs(),
                               .dinitial = gradients.state.views()};
-  run_scan("backward", Op::kBackward, path_named(path), params, dy, card);
+  run_scan("backward", Op::kBackward, path, params, dy, card);
   for (auto& [destination, written] : detours) torch::stable::copy_(destination, written);
 }
 

@@ -43,7 +43,7 @@ struct Gradient {
     float bias[2][R][N];  // in the order of bias_position; factored in a second block that has no angles
     float mimo_v[R][kChannels];
   };
-  static_assert(sizeof(Weights) == weight_count(R, N) * sizeof(float));
+  static_assert(sizeof(Weights) == strand_weight_count(R, N) * sizeof(float));
 
   // cross(X, dX) of each row and angle. Each side's takes the place of the state that it multiplies by.
   using Crosses = float[kMaxBlocks][kRows][kBlockAngles];

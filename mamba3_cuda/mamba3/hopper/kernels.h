@@ -4,6 +4,7 @@
 
 #include <cuda.h>
 
+#include "mamba3/hopper/spec.h"
 #include "mamba3/scan/backward.h"
 #include "mamba3/scan/sweep.h"
 
@@ -29,5 +30,8 @@ const void* sweep_kernel_of_rank(int rank);
 
 template <DType kDType, int N>
 const void* gradient_kernel_of_rank(int rank);
+
+// Comes before a sweep. The job then reads `rates` in place of its angles.
+cudaError_t launch_squash(SweepJob& job, float* rates, cudaStream_t stream);
 
 }  // namespace mamba3::hopper

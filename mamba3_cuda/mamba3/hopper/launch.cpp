@@ -29,9 +29,11 @@ cudaError_t describe_inputs(Params& p) {
   return describe_rows(p.v_map, p.in.v, p.shape, {1, p.shape.heads, p.shape.headdim});
 }
 
-}  // namespace
+cudaError_t launch_preparation(SweepJob& job, const Staging& staging, cudaStream_t stream) {
+  return staging.rates ? launch_squash(job, staging.rates, stream) : cudaSuccess;
+}
 
-cudaError_t launch_sweep(Pass pass, const SweepJob& job, cudaStream_t stream) {
+cudaError_t launch_sweep(Pass pass, const SweepJob& job, const Staging&, cudaStream_t stream) {
   SweepParams p{job};
   const Shape& shape = p.shape;
   const RowSizes values{1, shape.heads, shape.headdim};
@@ -60,5 +62,9 @@ cudaError_t launch_gradient(const BackwardContext& context, cudaStream_t stream)
                   .starts_early = true};
   return launch(kernel, grid, p, stream);
 }
+
+}  // namespace
+
+const Path kPath{kSpec, launch_preparation, launch_sweep, launch_gradient};
 
 }  // namespace mamba3::hopper

@@ -1,6 +1,6 @@
 // The kernel ahead of a long sweep at rank 1. It takes the tanh of shared angles once, and not once for each head.
 #include "mamba3/algebra.cuh"
-#include "mamba3/scan/paths.h"
+#include "mamba3/hopper/kernels.h"
 
 namespace mamba3::hopper {
 namespace {

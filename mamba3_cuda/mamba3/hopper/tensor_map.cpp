@@ -1,6 +1,6 @@
 #include "mamba3/hopper/tensor_map.h"
 
-#include "mamba3/scan/geometry.h"
+#include "mamba3/hopper/spec.h"
 
 namespace mamba3::hopper {
 namespace {

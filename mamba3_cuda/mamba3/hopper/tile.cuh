@@ -3,14 +3,11 @@
 
 #include "common/lanes.cuh"
 #include "common/wgmma.cuh"
-#include "mamba3/scan/geometry.h"
+#include "mamba3/hopper/spec.h"
 
 namespace mamba3::hopper {
 
 using wgmma::Dense;
-
-template <DType kDType>
-using TypeOf = std::conditional_t<kDType == DType::kBFloat16, bf16, f16>;
 
 constexpr int kGroupThreads = 128;
 

@@ -3,13 +3,9 @@
 
 #include "common/lanes.cuh"
 #include "mamba3/algebra.cuh"
-#include "mamba3/scan/geometry.h"
+#include "mamba3/portable/spec.h"
 
 namespace mamba3::portable {
-
-template <DType kDType>
-using TypeOf =
-    std::conditional_t<kDType == DType::kFloat32, float, std::conditional_t<kDType == DType::kBFloat16, bf16, f16>>;
 
 template <class T>
 constexpr bool kIsWide = std::is_same_v<T, float>;

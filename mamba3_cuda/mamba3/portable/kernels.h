@@ -1,6 +1,7 @@
 // The portable kernels, as their launchers see them.
 #pragma once
 
+#include "mamba3/portable/spec.h"
 #include "mamba3/scan/backward.h"
 #include "mamba3/scan/sweep.h"
 
@@ -57,19 +58,15 @@ struct GradientParams : BackwardContext {
   Tiling tiling;
 };
 
-template <class Visit>
-const void* with_type(DType dtype, Visit visit) {
-  return dtype == DType::kFloat32    ? visit.template operator()<DType::kFloat32>()
-         : dtype == DType::kBFloat16 ? visit.template operator()<DType::kBFloat16>()
-                                     : visit.template operator()<DType::kFloat16>();
-}
-
 // Defined in sweep.cuh and gradient.cuh, and compiled in instances/.
 template <DType kDType>
 const void* sweep_kernel_for(const SweepParams& params);
 
 template <DType kDType>
 const void* gradient_kernel_for();
+
+// Comes before all sweeps. With a snapshot, they then read the pool's angles and keys from there.
+cudaError_t launch_staging(const SweepJob& job, const Staging& staging, cudaStream_t stream);
 
 // From the staged Y to y, or in the replay pass to dz and the staged dY. `is_aligned`: all rows, to four elements.
 cudaError_t launch_gate(Pass pass, const SweepJob& job, const Staging& staging, bool is_aligned, cudaStream_t stream);

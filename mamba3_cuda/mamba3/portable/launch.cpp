@@ -10,14 +10,11 @@ namespace {
 
 // Whether every run of `width` elements starts and ends at a multiple of `bytes`.
 bool is_aligned(const Rows& rows, int width, int bytes) {
-  const int size = rows.element == Element::kFloat32 ? 4 : 2;
   const int64_t elements = width | rows.stride[0] | rows.stride[1] | rows.stride[2] | rows.stride[3];
-  return (reinterpret_cast<uintptr_t>(rows.data) | elements * size) % bytes == 0;
+  return (reinterpret_cast<uintptr_t>(rows.data) | elements * bytes_of(rows.element)) % bytes == 0;
 }
 
-bool holds_fours(const Rows& rows, int width) {
-  return is_aligned(rows, width, rows.element == Element::kFloat32 ? 16 : 8);
-}
+bool holds_fours(const Rows& rows, int width) { return is_aligned(rows, width, 4 * bytes_of(rows.element)); }
 
 Source source_of(const Rows& rows, int width) { return {rows, is_aligned(rows, width, 16)}; }
 
@@ -27,9 +24,7 @@ Source keys_of(const Rows& rows, const Shape& shape, const Options& options) {
 
 // Staged rows hold only a round's heads. This view takes the call's own head numbers.
 Rows from_head(Rows rows, int first_head) {
-  if (rows)
-    rows.data =
-        static_cast<char*>(rows.data) - first_head * rows.stride[3] * (rows.element == Element::kFloat32 ? 4 : 2);
+  if (rows) rows.data = static_cast<char*>(rows.data) - first_head * rows.stride[3] * bytes_of(rows.element);
   return rows;
 }
 
@@ -39,7 +34,10 @@ Tiling tiling_of(const Shape& shape) {
           ceil_div<unsigned>(1 << 16, tokens)};
 }
 
-}  // namespace
+// The first round stages the weights of all heads.
+cudaError_t launch_preparation(SweepJob& job, const Staging& staging, cudaStream_t stream) {
+  return job.first_head == 0 ? launch_staging(job, staging, stream) : cudaSuccess;
+}
 
 cudaError_t launch_sweep(Pass pass, const SweepJob& job, const Staging& buffers, cudaStream_t stream) {
   const Shape& shape = job.shape;
@@ -83,5 +81,9 @@ cudaError_t launch_gradient(const BackwardContext& c, cudaStream_t stream) {
   const Grid grid{c.schedule.tiles * c.chunks * c.schedule.layers, kThreads, shared_bytes(element_bytes(shape))};
   return launch(kernel, grid, p, stream);
 }
+
+}  // namespace
+
+const Path kPath{kSpec, launch_preparation, launch_sweep, launch_gradient};
 
 }  // namespace mamba3::portable

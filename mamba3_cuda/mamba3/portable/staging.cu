@@ -1,7 +1,7 @@
 // The kernel ahead of the portable sweeps. It takes the strides and dtypes of the parameters out of their loops.
+#include "mamba3/portable/kernels.h"
 #include "mamba3/portable/weights.cuh"
 #include "mamba3/scan/factors.cuh"
-#include "mamba3/scan/paths.h"
 
 namespace mamba3::portable {
 namespace {

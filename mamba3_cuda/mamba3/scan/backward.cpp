@@ -3,7 +3,6 @@
 
 #include <algorithm>
 
-#include "mamba3/scan/paths.h"
 #include "mamba3/scan/scan.h"
 
 namespace mamba3::scan {
@@ -19,7 +18,7 @@ BackwardNeeds needs_of(const BackwardParams& p) {
                       .out = d.mimo_o || d.norm_weight,
                       .skip = bool(d.D),
                       .angles_per_head = d.angles.stride[2] != 0,
-                      .squashes_shared_angles = hopper::squashes_shared_angles(p.in, p.options),
+                      .squashes_shared_angles = squashes_shared_angles(p.in, p.options),
                       .norm = bool(p.in.norm_weight),
                       .initial_state = bool(p.initial.ssm),
                       .final_state = p.dfinal.angle || p.dfinal.ssm || p.dfinal.k || p.dfinal.v,
@@ -28,7 +27,7 @@ BackwardNeeds needs_of(const BackwardParams& p) {
   return needs;
 }
 
-cudaError_t launch_sweeps(const BackwardContext& c, cudaStream_t stream) {
+cudaError_t launch_sweeps(const Path& path, const BackwardContext& c, cudaStream_t stream) {
   const int64_t H = c.shape.heads, R = c.shape.rank, P = c.shape.headdim, N = c.shape.d_state;
   const auto ssm_in = [&](float* buffer) { return View<4>{buffer, {H * P * N, P * N, N, 1}}; };
   SweepJob sweep{.shape = c.shape,
@@ -46,45 +45,41 @@ cudaError_t launch_sweeps(const BackwardContext& c, cudaStream_t stream) {
                  .heads = c.heads,
                  .split = c.schedule.split,
                  .cuts = c.buffers.cuts};
-  const bool is_hopper = c.schedule.path == Path::kHopper;
-  const auto run = [&](Pass pass) {
-    return is_hopper ? hopper::launch_sweep(pass, sweep, stream)
-                     : portable::launch_sweep(pass, sweep, c.buffers.staging, stream);
-  };
-  if (!is_hopper && c.first_head == 0) MAMBA3_TRY(portable::launch_staging(sweep, c.buffers.staging, stream));
-  if (c.buffers.rates) MAMBA3_TRY(hopper::launch_squash(sweep, c.buffers.rates, stream));
-  MAMBA3_TRY(run(Pass::kReplay));
+  const Staging& staging = c.buffers.staging;
+  MAMBA3_TRY(path.launch_preparation(sweep, staging, stream));
+  MAMBA3_TRY(path.launch_sweep(Pass::kReplay, sweep, staging, stream));
   if (!c.buffers.records.with_states && !c.gradients.v && !c.gradients.mimo_v && !c.initial.ssm) return cudaSuccess;
   sweep.boundary = {.initial = {.ssm = c.dfinal.ssm}, .final = {.ssm = ssm_in(c.buffers.initial_dssm)}};
   sweep.out = c.gradients.v;
-  return run(Pass::kAdjoint);
+  return path.launch_sweep(Pass::kAdjoint, sweep, staging, stream);
 }
 
 }  // namespace
 
-int64_t workspace_bytes(Path path, const BackwardParams& params, const Device& device) {
+int64_t workspace_bytes(const Path& path, const BackwardParams& params, const Device& device) {
   Arena arena;
-  take_backward_buffers(arena, params.shape, schedule_backward(path, params.shape, device), needs_of(params));
+  const BackwardSchedule schedule = schedule_backward(path.spec, params.shape, device);
+  take_backward_buffers(arena, path.spec, params.shape, device, schedule, needs_of(params));
   return arena.used();
 }
 
-cudaError_t launch_scan(Path path, const BackwardParams& params, const Device& device, void* workspace,
+cudaError_t launch_scan(const Path& path, const BackwardParams& params, const Device& device, void* workspace,
                         cudaStream_t stream) {
   const Shape& shape = params.shape;
   const BackwardNeeds needs = needs_of(params);
-  const BackwardSchedule schedule = schedule_backward(path, shape, device);
+  const BackwardSchedule schedule = schedule_backward(path.spec, shape, device);
   Arena arena(workspace);
-  BackwardContext c{params, schedule, take_backward_buffers(arena, shape, schedule, needs), needs.angles_per_head};
-  const auto launch_gradient = path == Path::kHopper ? hopper::launch_gradient : portable::launch_gradient;
+  BackwardContext c{params, schedule, take_backward_buffers(arena, path.spec, shape, device, schedule, needs),
+                    needs.angles_per_head};
 
   MAMBA3_TRY(launch_opening(c, stream));
   for (c.first_chunk = 0; c.first_chunk < schedule.chunks; c.first_chunk += schedule.round_chunks) {
     c.chunks = std::min(schedule.round_chunks, schedule.chunks - c.first_chunk);
     c.first_head = schedule.first_head(shape, c.first_chunk);
     c.heads = schedule.first_head(shape, c.first_chunk + c.chunks) - c.first_head;
-    MAMBA3_TRY(launch_sweeps(c, stream));
+    MAMBA3_TRY(launch_sweeps(path, c, stream));
     if (needs.initial_state || needs.final_state) MAMBA3_TRY(launch_edges(c, stream));
-    if (needs.gradient_kernel) MAMBA3_TRY(launch_gradient(c, stream));
+    if (needs.gradient_kernel) MAMBA3_TRY(path.launch_gradient(c, stream));
   }
   return launch_closing(c, stream);
 }

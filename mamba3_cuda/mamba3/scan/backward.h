@@ -1,4 +1,4 @@
-// The kernels of the backward that both paths use, as its launcher sees them. All take the same parameters.
+// The kernels of the backward that all paths use, as its launcher sees them. All take the same parameters.
 #pragma once
 
 #include "common/launch.h"
@@ -14,11 +14,11 @@ struct BackwardContext : BackwardParams {
   int first_chunk, chunks, first_head, heads;  // of this round
 
   Grid grid(int64_t blocks, int threads) const {
-    return {.blocks = blocks, .threads = threads, .starts_early = schedule.path == Path::kHopper};
+    return {.blocks = blocks, .threads = threads, .starts_early = schedule.starts_early};
   }
 };
 
-// Clears the sums, and lays out the weights for the hopper gradient kernel.
+// Clears the sums, and lays out the strands' weights if the gradient kernel reads them.
 cudaError_t launch_opening(const BackwardContext& context, cudaStream_t stream);
 
 // Differentiates the initial state, and prepares what the final one contributes. Comes after a round's sweeps.

@@ -25,13 +25,13 @@ __global__ void __launch_bounds__(kThreads) opening_kernel(const __grid_constant
   }
   const int R = p.shape.rank, N = p.shape.d_state, head = blockIdx.x / slices(p.shape),
             slice = blockIdx.x % slices(p.shape);
-  float* weights = p.buffers.weights + int64_t{blockIdx.x} * hopper::weight_count(R, N);
+  float* weights = p.buffers.weights + int64_t{blockIdx.x} * strand_weight_count(R, N);
   for (int i = 2 * threadIdx.x; i < 2 * R * N; i += 2 * kThreads) {
     const View<3>& bias = i < R * N ? p.in.q_bias : p.in.k_bias;
     const int n = i % N, angle = p.options.interleaved ? n / 2 : n % (N / 2);
     float pair[2] = {read_or(0.f, bias, head, i / N % R, n), read_or(0.f, bias, head, i / N % R, n + 1)};
     if (angle >= kBlockAngles * angle_blocks(p.shape)) factor_pair(pair, p.shape.dtype == DType::kBFloat16);
-    store_pair(weights + i / N * N + hopper::bias_position(n), pair[0], pair[1]);
+    store_pair(weights + i / N * N + bias_position(n), pair[0], pair[1]);
   }
   for (int i = threadIdx.x; i < R * kChannels; i += kThreads) {
     weights[2 * R * N + i] = read_or(1.f, p.in.mimo_v, head, i / kChannels, kChannels * slice + i % kChannels);

@@ -1,5 +1,4 @@
 // The order of the forward's launches.
-#include "mamba3/scan/paths.h"
 #include "mamba3/scan/scan.h"
 
 namespace mamba3::scan {
@@ -9,34 +8,32 @@ ForwardNeeds needs_of(const ForwardParams& p) {
   const Boundary& boundary = p.boundary;
   return {.norm = bool(p.in.norm_weight),
           .in_place = boundary.final.k && boundary.final.k.data == boundary.initial.k.data,
-          .squashes_shared_angles = hopper::squashes_shared_angles(p.in, p.options)};
+          .squashes_shared_angles = squashes_shared_angles(p.in, p.options)};
 }
 
 }  // namespace
 
-int64_t workspace_bytes(Path path, const ForwardParams& params, const Device& device) {
+int64_t workspace_bytes(const Path& path, const ForwardParams& params, const Device& device) {
   Arena arena;
-  take_forward_buffers(arena, path, params.shape, device, needs_of(params));
+  take_forward_buffers(arena, path.spec, params.shape, device, needs_of(params));
   return arena.used();
 }
 
-cudaError_t launch_scan(Path path, const ForwardParams& params, const Device& device, void* workspace,
+cudaError_t launch_scan(const Path& path, const ForwardParams& params, const Device& device, void* workspace,
                         cudaStream_t stream) {
   Arena arena(workspace);
-  const ForwardBuffers buffers = take_forward_buffers(arena, path, params.shape, device, needs_of(params));
+  const ForwardBuffers buffers = take_forward_buffers(arena, path.spec, params.shape, device, needs_of(params));
   SweepJob job{.shape = params.shape,
                .in = params.in,
                .options = params.options,
                .boundary = params.boundary,
                .out = params.y,
                .heads = params.shape.heads};
-  if (buffers.rates) MAMBA3_TRY(hopper::launch_squash(job, buffers.rates, stream));
-  if (path == Path::kPortable) MAMBA3_TRY(portable::launch_staging(job, buffers.staging, stream));
+  MAMBA3_TRY(path.launch_preparation(job, buffers.staging, stream));
   for (const Portion& portion : buffers.portions) {
     if (portion.heads == 0) break;
     job.first_head = portion.first_head, job.heads = portion.heads, job.split = portion.split, job.cuts = portion.cuts;
-    MAMBA3_TRY(path == Path::kHopper ? hopper::launch_sweep(Pass::kForward, job, stream)
-                                     : portable::launch_sweep(Pass::kForward, job, buffers.staging, stream));
+    MAMBA3_TRY(path.launch_sweep(Pass::kForward, job, buffers.staging, stream));
   }
   return cudaSuccess;
 }

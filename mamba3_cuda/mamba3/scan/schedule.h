@@ -8,6 +8,9 @@
 
 namespace mamba3::scan {
 
+// The unit of time is one fully scanned tile on the fastest path.
+constexpr double kWaveCost = 4;  // of starting a wave of blocks, and of filling their pipelines
+
 // A sequence is cut after `lead_tiles`, and then after every `segment_tiles`. With too few strands for the card, the
 // scan then takes three launches:
 //   1. each lead is scanned in full, while each later segment is summarised: its end state, starting from zero;
@@ -19,7 +22,7 @@ struct Split {
   int cuts_per_row;  // of the batch; for packed sequences an upper bound. 0: nothing is cut.
   int cuts;
   int relay_blocks;  // of each launch of a relay; 0 if it is none
-  float time;        // an estimate, in tiles of the hopper path
+  float time;        // an estimate
 };
 
 // Hands out the parts of a workspace. With a null base it only adds up their sizes.
@@ -49,15 +52,19 @@ struct CutBuffers {
   float* decay_sums;  // over the segment before the cut
 };
 
-// What the portable path keeps between its kernels. A null buffer is not needed.
+// What a path keeps between its own kernels. A null buffer is not needed.
 struct Staging {
-  float* weights;  // (H, weight_count)
+  float* weights;  // (H, the path's weight_count)
   View<5> y, dy;   // (B, S, R, heads of a round, padded_channels): Y before the norm, and its gradient
   int span;        // tokens to a block of the gate kernels
   // A snapshot of a pool's rows: one slice of a head overwrites them, and another may not have started by then.
   View<3> angle;  // (n, H, A)
   View<4> k;      // (n, R, H, N)
+  float* rates;   // (B, S, kBlockAngles): shared angles, squashed once for all heads
 };
+
+// Staging::span for these heads: short enough to fill the card.
+int choose_span(const Shape& shape, int heads, const Device& device, int longest);
 
 struct ForwardNeeds {
   bool norm = false;
@@ -76,10 +83,9 @@ struct ForwardBuffers {
   // The second has the few heads, if any, that would spoil the first one's fit to the card.
   std::array<Portion, 2> portions;
   Staging staging;
-  float* rates;  // (B, S, kBlockAngles), if it pays to squash the angles ahead of the hopper sweep
 };
 
-ForwardBuffers take_forward_buffers(Arena& arena, Path path, const Shape& shape, const Device& device,
+ForwardBuffers take_forward_buffers(Arena& arena, const PathSpec& path, const Shape& shape, const Device& device,
                                     const ForwardNeeds& needs);
 
 // What the backward's sweeps leave for its gradient kernel. Indexed by tile, then strand.
@@ -111,10 +117,10 @@ struct BackwardNeeds {
 };
 
 // A block of the gradient kernel sums dq and dk over a chunk of heads of one group. To bound the records, a large call
-// takes its chunks in several rounds. A head's work on a tile is shared by the blocks of several layers: slices on the
-// hopper path, which each add to all of dq and dk, and panels on the portable path, which each make their own columns.
+// takes its chunks in several rounds. A head's work on a tile is shared by the blocks of several layers: slices, which
+// each add to all of dq and dk, or panels, which each make their own columns.
 struct BackwardSchedule {
-  Path path;
+  bool starts_early;  // as in SweepSpec
   int layers;
   int key_layers;                   // that add to the same columns
   int bias_parts;                   // of a tile's bias gradient in a layer; a multiple of the rank
@@ -128,7 +134,7 @@ struct BackwardSchedule {
   constexpr int first_head(const Shape& shape, int chunk) const { return int64_t{chunk} * shape.heads / chunks; }
 };
 
-BackwardSchedule schedule_backward(Path path, const Shape& shape, const Device& device);
+BackwardSchedule schedule_backward(const PathSpec& path, const Shape& shape, const Device& device);
 
 // Gradients of a token's scalars, as the gradient kernel leaves them.
 enum TokenGradient { kOfAdt, kOfGamma, kOfRest, kOfPhaseStep, kTokenGradients };  // rest = dt - gamma
@@ -138,8 +144,7 @@ struct BackwardBuffers {
   CutBuffers cuts;
   Records records;
   Staging staging;
-  float* rates;          // as in ForwardBuffers
-  float* weights;        // (H, slices, hopper::weight_count)
+  float* weights;        // (H, slices, strand_weight_count)
   float* key_sums;       // (parts, q or k, B, S, R, padded_columns)
   float* bias_sums;      // (tiles, H, key layers, q or k, bias_parts, padded_columns)
   float* token_sums;     // (layers, B, H, S, kTokenGradients)
@@ -155,7 +160,7 @@ struct BackwardBuffers {
   ChannelSums channel_sums;
 };
 
-BackwardBuffers take_backward_buffers(Arena& arena, const Shape& shape, const BackwardSchedule& schedule,
-                                      const BackwardNeeds& needs);
+BackwardBuffers take_backward_buffers(Arena& arena, const PathSpec& path, const Shape& shape, const Device& device,
+                                      const BackwardSchedule& schedule, const BackwardNeeds& needs);
 
 }  // namespace mamba3::scan

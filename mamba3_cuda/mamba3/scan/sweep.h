@@ -1,4 +1,4 @@
-// A sweep walks the tiles of each strand with the state in registers. This is what its two implementations share.
+// A sweep walks the tiles of each strand with the state in registers. This is what its implementations share.
 #pragma once
 
 #include <algorithm>
@@ -27,7 +27,7 @@ struct SweepJob {
   int first_head, heads;  // those that this sweep covers
   Split split;
   CutBuffers cuts;
-  bool has_rates;  // in place of the angles; see hopper::launch_squash
+  bool has_rates;  // in place of the angles, from Staging::rates
   // Set by launch_stages.
   bool summarises;  // the segments after cuts
   int first_block;  // the number of this launch's first among all of the sweep

@@ -78,8 +78,6 @@ Strided source_of(Input input, const StepParams& p) {
   }
 }
 
-int bytes_of(Element element) { return element == Element::kFloat32 ? 4 : 2; }
-
 // Whether every row is whole, aligned vectors.
 bool has_vectors(const Strided& x, int length) {
   const int64_t elements = x.sequence | x.head | x.token | x.row | length;

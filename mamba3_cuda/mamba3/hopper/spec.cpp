@@ -1,0 +1,69 @@
+#include "mamba3/hopper/spec.h"
+
+#include "mamba3/scan/path.h"
+
+namespace mamba3::hopper {
+namespace {
+
+using std::to_string;
+
+// Names every change that the call would need. A step needs only the card.
+Obstacle obstacle(Op op, const Shape& s, const Device& device) {
+  if (device.major == 0) return common_obstacle(s, device);
+  std::string needs;
+  const auto require = [&](bool holds, const std::string& what) {
+    if (!holds) needs += (needs.empty() ? "needs " : "; and ") + what;
+  };
+  require(device.major == 9 && device.minor == 0, "compute capability 9.0, not " + capability_of(device));
+  if (op == Op::kStep) return needs.empty() ? common_obstacle(s, device) : needs;
+  require(s.dtype == DType::kBFloat16 || s.dtype == DType::kFloat16, "bfloat16 or float16 inputs");
+  require(s.d_state == 64 || s.d_state == 128, "d_state 64 or 128, not " + to_string(s.d_state));
+  require(s.headdim == 64 || s.headdim == 128, "headdim 64 or 128, not " + to_string(s.headdim));
+  require(kRows % s.rank == 0, "mimo_rank 1, 2, 4 or 8, not " + to_string(s.rank));
+  return needs.empty() ? std::nullopt : Obstacle(needs);
+}
+
+SweepSpec sweep(const Shape&, const Device&) {
+  return {.tile_cost = 1,
+          .shared_bytes = kSharedBytes,
+          .resident_blocks = 1,
+          .sweeps_leftovers_apart = true,
+          .starts_early = true};
+}
+
+// A layer is a slice, and each adds to all of dq and dk.
+BackwardSpec backward(const Shape& shape, const Device&) {
+  return {.layers = slices(shape),
+          .key_layers = slices(shape),
+          .bias_parts = bias_parts(shape.rank),
+          .record_bytes = record_bytes(shape.d_state, true),
+          .stateless_record_bytes = record_bytes(shape.d_state, false),
+          .reads_strand_weights = true};
+}
+
+// The launch costs about as much as it saves on twenty tiles. From rank 2 on, the sweep has time to spare for it.
+bool pays_to_squash_ahead(const Shape& shape, const Split& split) {
+  return shape.rank == 1 && shape.angles > 0 && angle_blocks(shape) == 1 && shape.heads >= 16 &&
+         split.time >= 24 + kWaveCost;
+}
+
+Staging take_rates(Arena& arena, const Shape& shape, const Split& split, bool squashes_shared_angles) {
+  if (!squashes_shared_angles || !pays_to_squash_ahead(shape, split)) return {};
+  return {.rates = arena.take<float>(shape.batch * shape.seqlen * kBlockAngles)};
+}
+
+Staging take_forward_staging(Arena& arena, const Shape& shape, const Device&, const Split& split,
+                             const ForwardNeeds& needs) {
+  return take_rates(arena, shape, split, needs.squashes_shared_angles);
+}
+
+Staging take_backward_staging(Arena& arena, const Shape& shape, const BackwardSchedule& schedule,
+                              const BackwardNeeds& needs) {
+  return take_rates(arena, shape, schedule.split, needs.squashes_shared_angles);
+}
+
+}  // namespace
+
+const PathSpec kSpec{"hopper", obstacle, sweep, backward, take_forward_staging, take_backward_staging};
+
+}  // namespace mamba3::hopper
