@@ -1,18 +1,13 @@
-"""Draw the README's chart from recorded results. It needs no GPU.
-
-    python benchmarks/chart.py
-
-results/h100.json is what `scan.py --json` wrote, with the official kernels installed.
-"""
+"""Draw the README's chart from the recorded results. write_docs.py does this too."""
 
 import argparse
-import json
 from pathlib import Path
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
+from records import file_of, read
 
-RESULTS = Path(__file__).parent / "results" / "h100.json"
+CHART = Path(__file__).resolve().parents[1] / "docs" / "speedup.svg"
 CASES = {
     "1.5b": "1.5B layer: 4 x 4,096 x 64",
     "train": "training: 8 x 2,048 x 32",
@@ -27,10 +22,9 @@ Key = tuple[str, str, int]
 
 
 def speedups() -> dict[Key, float]:
-    rows = [row for row in json.loads(RESULTS.read_text()) if row["case"] in CASES]
-    if not all("speedup" in row for row in rows):
-        raise SystemExit(f"{RESULTS} has no official times. Record it again with mamba_ssm installed.")
-    return {(row["pass"], row["case"], row["rank"]): row["speedup"] for row in rows}
+    rows = [row for row in read(file_of("scan")) if row["case"] in CASES]
+    rows = [row for row in rows if (row["path"], row["dtype"]) == ("hopper", "bfloat16") and row["rank"] in RANKS]
+    return {(row["pass"], row["case"], row["rank"]): row["official us"] / row["us"] for row in rows}
 
 
 def draw(speedup: dict[Key, float]) -> Figure:
@@ -54,13 +48,16 @@ def draw(speedup: dict[Key, float]) -> Figure:
     return figure
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "docs" / "speedup.svg")
-    output = parser.parse_args().output
+def write_chart(output: Path = CHART) -> None:
     # Text stays text and nothing is random or dated, so that the file changes only when a figure does.
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "mamba3"}):
         draw(speedups()).savefig(output, metadata={"Date": None} if output.suffix == ".svg" else None)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=CHART)
+    write_chart(parser.parse_args().output)
 
 
 if __name__ == "__main__":

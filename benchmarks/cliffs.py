@@ -2,21 +2,20 @@
 
     python benchmarks/cliffs.py [--sweeps batch heads] [--path portable]
 
-Each sweep raises one size at a time, and times the forward alone and with its backward.
+Each sweep raises one size at a time, and times the forward alone and with its backward. The rows at the end have
+each sweep's steepest step: how much more a token costs after it.
 """
 
-import argparse
-import os
-import sys
-from pathlib import Path
 from typing import Any, NamedTuple, Optional
 
 import torch
-from kernels import get_kernel
+from records import Row
+from report import Report, load_package, make_parser
 from scan import Case, make_call, with_backward
 from timing import graph_us
 
 NOISE, STEEP = 1.03, 1.3
+COLUMNS = {"case": "", "from": "", "to": "", "x per token": ".2f"}
 
 
 class Shape(NamedTuple):
@@ -64,33 +63,34 @@ def remark(us: float, smaller_us: float, growth: float) -> str:
     return f"{per_token:.2f}x per token" if per_token > STEEP else ""
 
 
-def sweep(m3: Any, size: str, values: list[int], base: Shape, path: Optional[str]) -> None:
-    print(", ".join(f"{name} {value}" for name, value in base._asdict().items() if name != size))
+def sweep(m3: Any, size: str, values: list[int], base: Shape, path: Optional[str]) -> Row:
+    """Print every time, and return the steepest step."""
+    others = ", ".join(f"{name} {value}" for name, value in base._asdict().items() if name != size)
+    print(others)
     print(f"{size:>8}{'forward us':>12}{'':17}{'with backward':>14}")
-    smaller = None
+    smaller, steps = None, []
     for value in values:
         times = times_us(m3, base._replace(**{size: value}), path)
         before, growth = (smaller[1], value / smaller[0]) if smaller else (times, 1.0)
         cells = (f"{us:12,.1f}  {remark(us, other, growth):17}" for us, other in zip(times, before))
         print(f"{value:8}{''.join(cells)}".rstrip(), flush=True)
+        if smaller:
+            steps += [(us / other / growth, smaller[0], value) for us, other in zip(times, before)]
         smaller = value, times
+    return {"case": f"{size} at {others}", "path": path, **dict(zip(("x per token", "from", "to"), max(steps)))}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = make_parser(__doc__)
     parser.add_argument("--sweeps", nargs="+", choices=SWEEPS, default=list(SWEEPS))
     parser.add_argument("--path", choices=["hopper", "portable"], help="default: the planner's choice")
     args = parser.parse_args()
-    if not torch.cuda.is_available():
-        sys.exit("This benchmark needs a CUDA device.")
 
-    os.environ.setdefault("LOCAL_KERNELS", f"org/mamba3={Path(__file__).resolve().parents[1]}")
-    m3 = get_kernel("org/mamba3", version=1)
-    torch.manual_seed(0)
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    for name in args.sweeps:
-        for size, values, base in SWEEPS[name]:
-            sweep(m3, size, values, base, args.path)
+    m3 = load_package()
+    rows = [sweep(m3, *sizes, args.path) for name in args.sweeps for sizes in SWEEPS[name]]
+    report = Report("cliffs", COLUMNS, args, case_width=72)
+    for row in rows:
+        report.add(row)
 
 
 if __name__ == "__main__":

@@ -5,32 +5,26 @@
 With --peers, the same work is also timed through PyTorch, and through mamba_ssm and causal_conv1d if they are there.
 """
 
-import argparse
-import importlib
-import os
-import sys
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any, Callable, NamedTuple, Optional
 
 import torch
 import torch.nn.functional as F
-from kernels import get_kernel
+from records import PASSES, Row
+from report import Report, dtype_name, installed, load_package, make_parser
 from timing import graph_us, kernels_us, measure_ceilings
 from torch import Tensor
 
-os.environ.setdefault("LOCAL_KERNELS", f"org/mamba3={Path(__file__).resolve().parents[1]}")
-m3 = get_kernel("org/mamba3", version=1, trust_remote_code=True)
-
 BF16, F32 = torch.bfloat16, torch.float32
+COLUMNS = {"op": "", "case": "", "pass": "", "us": ",.1f", "roofline": ".0%", "official us": ",.1f", "torch us": ",.1f"}
 Function = Callable[..., Any]
 
 
 class Case(NamedTuple):
     name: str
     ours: Function
-    peer: Optional[Function]
+    peers: dict[str, Optional[Function]]
     arguments: dict[str, Any]
     trains: bool = True
 
@@ -39,15 +33,8 @@ def rand(*shape: int, dtype: torch.dtype = F32) -> Tensor:
     return torch.randn(shape, device="cuda", dtype=dtype)
 
 
-def installed(module: str, name: str) -> Optional[Function]:
-    try:
-        return getattr(importlib.import_module(module), name)
-    except ImportError:
-        return None
-
-
-def ssd_cases() -> Iterator[Case]:
-    peer = installed("mamba_ssm.ops.triton.ssd_combined", "mamba_chunk_scan_combined")
+def ssd_cases(m3: Any) -> Iterator[Case]:
+    peers = {"official": installed("mamba_ssm.ops.triton.ssd_combined", "mamba_chunk_scan_combined")}
     arguments = {
         "x": rand(4, 4096, 80, 64, dtype=BF16),
         "dt": F.softplus(rand(4, 4096, 80) - 4).to(BF16),
@@ -57,25 +44,30 @@ def ssd_cases() -> Iterator[Case]:
         "chunk_size": 256,
         "D": rand(80, 64),
     }
-    yield Case("4 x 4096 x 80 heads", m3.mamba_chunk_scan_combined, peer, arguments)
+    yield Case("4 x 4,096 x 80", m3.mamba_chunk_scan_combined, peers, arguments)
     seq_idx = (torch.arange(4096, device="cuda", dtype=torch.int32) // 1000).repeat(4, 1)
-    yield Case("the same in 20 documents", m3.mamba_chunk_scan_combined, peer, {**arguments, "seq_idx": seq_idx})
+    yield Case(
+        "4 x 4,096 x 80, 20 documents by seq_idx",
+        m3.mamba_chunk_scan_combined,
+        peers,
+        {**arguments, "seq_idx": seq_idx},
+    )
 
 
-def conv_cases() -> Iterator[Case]:
+def conv_cases(m3: Any) -> Iterator[Case]:
     def in_torch(x: Tensor, weight: Tensor, bias: Tensor, activation: str) -> Tensor:
         return F.silu(F.conv1d(x, weight[:, None], bias, padding=3, groups=x.shape[1])[:, :, : x.shape[2]])
 
-    peer = installed("causal_conv1d", "causal_conv1d_fn") or in_torch
+    peers = {"official": installed("causal_conv1d", "causal_conv1d_fn"), "torch": in_torch}
     for batch, channels, seqlen, dtype in ((4, 5376, 4096, BF16), (8, 4096, 2047, BF16), (16, 512, 2048, F32)):
         x = rand(batch, seqlen, channels, dtype=dtype).mT
         rest = {"weight": rand(channels, 4, dtype=dtype), "bias": rand(channels, dtype=dtype), "activation": "silu"}
-        for layout, view in (("last", x), ("first", x.contiguous())):
-            name = f"{batch} x {channels} x {seqlen} {str(dtype)[6:]}, channels {layout}"
-            yield Case(name, m3.causal_conv1d_fn, peer, {"x": view, **rest})
+        for layout, view in (("channels", x), ("tokens", x.contiguous())):
+            name = f"{batch} x {channels:,} x {seqlen:,}, {dtype_name(dtype)}, {layout} innermost"
+            yield Case(name, m3.causal_conv1d_fn, peers, {"x": view, **rest})
 
 
-def update_cases() -> Iterator[Case]:
+def update_cases(m3: Any) -> Iterator[Case]:
     for batch in (1, 128):
         arguments = {
             "x": rand(batch, 5376, dtype=BF16),
@@ -84,11 +76,11 @@ def update_cases() -> Iterator[Case]:
             "bias": rand(5376, dtype=BF16),
             "activation": "silu",
         }
-        peer = installed("causal_conv1d", "causal_conv1d_update")
-        yield Case(f"{batch} x 5376 bfloat16", m3.causal_conv1d_update, peer, arguments, trains=False)
+        peers = {"official": installed("causal_conv1d", "causal_conv1d_update")}
+        yield Case(f"{batch} x 5,376, bfloat16", m3.causal_conv1d_update, peers, arguments, trains=False)
 
 
-def norm_cases() -> Iterator[Case]:
+def norm_cases(m3: Any) -> Iterator[Case]:
     def in_torch(x: Tensor, weight: Tensor, **options: Any) -> Any:
         total = x + options["residual"] if "residual" in options else x
         total = total * F.silu(options["z"]) if "z" in options else total
@@ -97,7 +89,9 @@ def norm_cases() -> Iterator[Case]:
 
     def case(tokens: int, channels: int, dtype: torch.dtype, remark: str = "", **options: Any) -> Case:
         arguments = {"x": rand(tokens, channels, dtype=dtype), "weight": rand(channels, dtype=dtype), **options}
-        return Case(f"{tokens} x {channels} {str(dtype)[6:]}{remark}", m3.rms_norm, in_torch, arguments)
+        return Case(
+            f"{tokens:,} x {channels:,}, {dtype_name(dtype)}{remark}", m3.rms_norm, {"torch": in_torch}, arguments
+        )
 
     yield case(16384, 2048, BF16)
     yield case(16384, 2560, BF16, ", float32 residual", residual=rand(16384, 2560), prenorm=True)
@@ -105,14 +99,14 @@ def norm_cases() -> Iterator[Case]:
     yield case(32768, 256, F32)
 
 
-def mix_cases() -> Iterator[Case]:
+def mix_cases(m3: Any) -> Iterator[Case]:
     def in_torch(h: Tensor, x: Tensor) -> Tensor:
         return (h[..., None] * x[:, :, None]).sum(3)
 
     for streams, channels in ((4, 4096), (2, 4096), (8, 2048), (4, 4095), (4, 512)):
         arguments = {"h": rand(4, 4096, streams, streams), "x": rand(4, 4096, streams, channels, dtype=BF16)}
-        peer = torch.compile(in_torch, dynamic=False)
-        yield Case(f"16384 x {streams} x {channels} bfloat16", m3.mix_streams, peer, arguments)
+        peers: dict[str, Optional[Function]] = {"torch": torch.compile(in_torch, dynamic=False)}
+        yield Case(f"16,384 x {streams} x {channels:,}", m3.mix_streams, peers, arguments)
 
 
 SECTIONS = {"ssd": ssd_cases, "conv": conv_cases, "update": update_cases, "norm": norm_cases, "mix": mix_cases}
@@ -148,26 +142,34 @@ def least_bytes(case: Case) -> list[int]:
     return [inputs + outputs, 3 * inputs + 2 * outputs - summed]
 
 
+def measure(case: Case, bytes_per_us: float, with_peers: bool) -> list[Row]:
+    timer = partial(graph_us, calls=3 if case.trains else 50)  # beside a step, the start of a graph would show
+    rows = [
+        {"case": case.name, "pass": name, "us": us, "roofline": size / bytes_per_us / us}
+        for name, us, size in zip(PASSES, times_us(case.ours, case, timer), least_bytes(case))
+    ]
+    for peer, function in case.peers.items():
+        if with_peers and function:
+            for row, us in zip(rows, times_us(function, case, kernels_us)):
+                row[f"{peer} us"] = us
+    return rows
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = make_parser(__doc__)
     parser.add_argument("sections", nargs="*", help="by default, all")
     parser.add_argument("--peers", action="store_true")
     args = parser.parse_args()
     if unknown := set(args.sections) - set(SECTIONS):
         parser.error(f"no such section: {', '.join(sorted(unknown))}")
-    if not torch.cuda.is_available():
-        sys.exit("This benchmark needs a CUDA device.")
 
-    bandwidth = measure_ceilings().bytes_per_us
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {bandwidth / 1e6:.2f} TB/s on a large copy")
-    print(f"{'us, and share of that bandwidth':52}{'forward':>15}{'with backward':>15}{'  peer' if args.peers else ''}")
+    m3 = load_package()
+    bytes_per_us = measure_ceilings().bytes_per_us
+    report = Report("family", COLUMNS, args, case_width=48)
     for section in args.sections or SECTIONS:
-        for case in SECTIONS[section]():
-            timer = partial(graph_us, calls=3 if case.trains else 50)  # beside a step, the start of a graph would show
-            pairs = zip(times_us(case.ours, case, timer), least_bytes(case))
-            columns = "".join(f"{us:10.1f}{size / bandwidth / us:5.0%}" for us, size in pairs)
-            peer = times_us(case.peer, case, kernels_us) if args.peers and case.peer else []
-            print(f"{section:7}{case.name:45}{columns:30}" + "".join(f"{us:10.1f}" for us in peer), flush=True)
+        for case in SECTIONS[section](m3):
+            for row in measure(case, bytes_per_us, args.peers):
+                report.add({"op": section, **row})
 
 
 if __name__ == "__main__":

@@ -1,21 +1,17 @@
-"""Time and memory of `Mamba3` at d_model 2048, and how much of the time its two projections take.
+"""Time and memory of `Mamba3` at d_model 2048, and the time of its two projections alone.
 
     python benchmarks/layer.py [--cases forward backward] [--ranks 1] [--json FILE]
 
 `backward` is the forward and the backward. A step's graph goes through several layers, so that no weight stays in L2.
+Matrix products alone can hold the card at its power limit, so `us` less `projections us` is not the time of the rest.
 """
 
-import argparse
 import importlib.util
 import itertools
-import json
-import os
-import sys
-from pathlib import Path
 from typing import Any
 
 import torch
-from kernels import get_kernel
+from report import Report, load_package, make_parser
 from step import host_us
 from timing import Work, graph_us, kernels_us, memory_bytes
 
@@ -91,35 +87,21 @@ def measure_steps(m3: Any, official: Any, rank: int, batch: int) -> dict[str, fl
     return {name: total / STEP_CACHES for name, total in row.items()}
 
 
-def print_line(cells: dict[str, str]) -> None:
-    print("  ".join(cells.get(name, "-").rjust(max(8, len(name))) for name in COLUMNS), flush=True)
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = make_parser(__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("--ranks", nargs="+", type=int, choices=range(1, 9), default=[1, 4])
-    parser.add_argument("--json", type=Path, help="also write the rows to this file")
     args = parser.parse_args()
-    if not torch.cuda.is_available():
-        sys.exit("This benchmark needs a CUDA device.")
 
-    os.environ.setdefault("LOCAL_KERNELS", f"org/mamba3={Path(__file__).resolve().parents[1]}")
-    m3 = get_kernel("org/mamba3", version=1)
+    m3 = load_package()
     official = importlib.import_module("mamba_ssm").Mamba3 if importlib.util.find_spec("mamba_ssm") else None
-    torch.manual_seed(0)
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    print_line({name: name for name in COLUMNS})
-    rows = []
+    report = Report("layer", COLUMNS, args)
     for case, rank in itertools.product(args.cases, args.ranks):
         if case.startswith("step"):
             figures = measure_steps(m3, official, rank, int(case.removeprefix("step-")))
         else:
             figures = measure_sequences(m3, official, rank, case == "backward")
-        rows.append({"case": case, "rank": rank, **figures})
-        print_line({name: format(value, COLUMNS[name]) for name, value in rows[-1].items()})
-    if args.json:
-        args.json.write_text(json.dumps(rows, indent=1) + "\n")
+        report.add({"case": case, "rank": rank, **figures})
 
 
 if __name__ == "__main__":

@@ -1,22 +1,34 @@
-"""Time of `selective_scan_fn` and `selective_state_update`, beside mamba_ssm's if it is installed.
+"""Time of Mamba-1's scan and step, beside mamba_ssm's if it is installed, and of a whole block.
 
-    python benchmarks/mamba1.py [scan | update]
+    python benchmarks/mamba1.py [scan | update | block]
 
 The update's graph steps through many states in turn, as a model does through its layers, so that none stays in L2.
+The block is that of examples/mamba1_block.py, by the wall clock and beside plain PyTorch.
 """
 
-import argparse
-import os
 import sys
 from pathlib import Path
-from typing import Any, Callable, NamedTuple
+from typing import Callable, NamedTuple
 
 import torch
-from kernels import get_kernel
-from timing import graph_us, measure_ceilings, memory_bytes
+from records import PASSES, Row
+from report import Report, dtype_name, installed, load_package, make_parser
+from timing import graph_us, kernels_us, measure_ceilings, memory_bytes
 from torch import Tensor
 
 LAYERS = 24
+COLUMNS = {
+    "op": "",
+    "case": "",
+    "batch": "",
+    "pass": "",
+    "us": ",.1f",
+    "roofline": ".0%",
+    "kept MiB": ".0f",
+    "peak MiB": ".0f",
+    "official us": ",.1f",
+    "torch us": ",.1f",
+}
 
 
 class Scan(NamedTuple):
@@ -57,7 +69,7 @@ def normal(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.randn(shape, device="cuda", dtype=dtype)
 
 
-def time_scan(scan: Callable[..., Tensor], case: Scan) -> str:
+def measure_scan(scan: Callable[..., Tensor], case: Scan, timer: Callable[..., float]) -> list[Row]:
     def sequence(rows: int) -> Tensor:
         if case.channel_last:
             return normal(case.batch, case.length, rows, dtype=case.dtype).mT
@@ -71,15 +83,15 @@ def time_scan(scan: Callable[..., Tensor], case: Scan) -> str:
         return torch.autograd.grad(scan(*leaves, True), leaves, dy)
 
     with torch.no_grad():
-        forward = graph_us(lambda: scan(*leaves, True))
+        forward = timer(lambda: scan(*leaves, True))
     kept = memory_bytes(lambda: scan(*leaves, True))[0] - u.nbytes
-    return (
-        f"forward {forward:7.1f} us, with backward {graph_us(train):7.1f} us, "
-        f"kept {kept / 2**20:4.0f} MiB, peak {memory_bytes(train)[1] / 2**20:5.0f} MiB"
-    )
+    layout = ", channel-last" if case.channel_last else ""
+    name = f"{case.batch} x {case.dim:,} x {case.length:,}, N {case.d_state}, {dtype_name(case.dtype)}{layout}"
+    backward = {"us": timer(train), "kept MiB": kept / 2**20, "peak MiB": memory_bytes(train)[1] / 2**20}
+    return [{"op": "scan", "case": name, "pass": way, **row} for way, row in zip(PASSES, [{"us": forward}, backward])]
 
 
-def time_update(update: Callable[..., Tensor], case: Update, bytes_per_us: float) -> str:
+def measure_update(update: Callable[..., Tensor], case: Update, bytes_per_us: float) -> Row:
     batch, channels, d_state, state_dtype = case
     has_heads = len(channels) == 2
     own = (channels[0], 1) if has_heads else channels
@@ -90,37 +102,51 @@ def time_update(update: Callable[..., Tensor], case: Update, bytes_per_us: float
     D, bias = (normal(*own).expand(channels) for _ in range(2))
     states = [normal(batch, *channels, d_state, dtype=state_dtype) for _ in range(LAYERS)]
     us = graph_us(lambda: [update(state, x, dt, A, B, C, D, z, bias, True) for state in states], calls=1) / LAYERS
-    return f"{us:7.2f} us, {2 * states[0].nbytes / bytes_per_us / us:4.0%} of the roofline"
+    name = f"{' x '.join(f'{size:,}' for size in channels)}, N {d_state}, {dtype_name(state_dtype)}"
+    return {
+        "op": "update",
+        "case": name,
+        "batch": batch,
+        "us": us,
+        "roofline": 2 * states[0].nbytes / bytes_per_us / us,
+    }
 
 
-def implementations() -> dict[str, tuple[Any, Any]]:
-    os.environ.setdefault("LOCAL_KERNELS", f"org/mamba3={Path(__file__).resolve().parents[1]}")
-    m3 = get_kernel("org/mamba3", version=1)
-    found = {"mamba3": (m3.selective_scan_fn, m3.selective_state_update)}
-    try:
-        from mamba_ssm.ops.selective_scan_interface import selective_scan_fn
-        from mamba_ssm.ops.triton.selective_state_update import selective_state_update
-    except ImportError:
-        return found
-    return {**found, "mamba_ssm": (selective_scan_fn, selective_state_update)}
+def measure_block() -> list[Row]:
+    sys.path.append(str(Path(__file__).resolve().parents[1] / "examples"))
+    from mamba1_block import GPU_BATCH, GPU_LENGTH, Comparison
+
+    ours, plain = Comparison(GPU_BATCH, GPU_LENGTH, "cuda").times_ms()
+    name = f"{GPU_BATCH} x {GPU_LENGTH:,} tokens"
+    return [
+        {"op": "block", "case": name, "pass": way, "us": 1e3 * ms, "torch us": 1e3 * plain_ms}
+        for way, ms, plain_ms in zip(PASSES, ours, plain)
+    ]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("op", nargs="?", choices=["scan", "update"], help="by default, both")
-    op = parser.parse_args().op
-    if not torch.cuda.is_available():
-        sys.exit("This benchmark needs a CUDA device.")
+    parser = make_parser(__doc__)
+    parser.add_argument("op", nargs="?", choices=["scan", "update", "block"], help="by default, all")
+    args = parser.parse_args()
 
-    torch.manual_seed(0)
+    m3 = load_package()
+    official_scan = installed("mamba_ssm.ops.selective_scan_interface", "selective_scan_fn")
+    official_update = installed("mamba_ssm.ops.triton.selective_state_update", "selective_state_update")
     bytes_per_us = measure_ceilings().bytes_per_us
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}: measured {bytes_per_us / 1e6:.2f} TB/s.")
-    for name, (scan, update) in implementations().items():
-        for case in SCANS if op != "update" else []:
-            layout = "channel-last" if case.channel_last else ""
-            print(f"{name} scan {case[:4]!s:22}{case.dtype!s:15}{layout:13}{time_scan(scan, case)}", flush=True)
-        for step in UPDATES if op != "scan" else []:
-            print(f"{name} update {step[:3]!s:22}{step.state_dtype!s:15}{time_update(update, step, bytes_per_us)}")
+    report = Report("mamba1", COLUMNS, args, case_width=48)
+    for case in SCANS if args.op in (None, "scan") else []:
+        rows = measure_scan(m3.selective_scan_fn, case, graph_us)
+        for row, official in zip(rows, measure_scan(official_scan, case, kernels_us) if official_scan else []):
+            row.update({f"official {name}": official[name] for name in ("us", "kept MiB", "peak MiB") if name in row})
+        for row in rows:
+            report.add(row)
+    for step in UPDATES if args.op in (None, "update") else []:
+        row = measure_update(m3.selective_state_update, step, bytes_per_us)
+        if official_update:
+            row["official us"] = measure_update(official_update, step, bytes_per_us)["us"]
+        report.add(row)
+    for row in measure_block() if args.op in (None, "block") else []:
+        report.add(row)
 
 
 if __name__ == "__main__":

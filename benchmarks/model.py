@@ -2,24 +2,21 @@
 
     python benchmarks/model.py [--ranks 1]
 
-Times are by the wall clock, so they include the host.
+Times are by the wall clock, so they include the host. Those of `generate` are for one token.
 """
 
-import argparse
-import os
-import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from kernels import get_kernel
+from report import Report, load_package, make_parser
 from timing import Work, memory_bytes
 
 SIZES = {"d_model": 2048, "d_intermediate": 4096, "n_layer": 24, "vocab_size": 128256}
 PROMPT, NEW_TOKENS = 16, 40
 TRAINING_BATCH = (2, 4096)
+COLUMNS = {"op": "", "case": "", "rank": "", "ms": ".2f", "kept GiB": ".1f"}
 
 
 def wall_ms(work: Work) -> float:
@@ -54,25 +51,21 @@ def training_step(model: Any, checkpointed: bool) -> tuple[float, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = make_parser(__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 4])
     args = parser.parse_args()
-    if not torch.cuda.is_available():
-        sys.exit("This benchmark needs a CUDA device.")
-    os.environ.setdefault("LOCAL_KERNELS", f"org/mamba3={Path(__file__).resolve().parents[1]}")
-    m3 = get_kernel("org/mamba3", version=1, trust_remote_code=True)
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, bfloat16")
+
+    m3 = load_package()
+    report = Report("model", COLUMNS, args, case_width=20)
     for rank in args.ranks:
         ssm_cfg = {"is_mimo": rank > 1, "mimo_rank": rank}
         model = m3.Mamba3LM({**SIZES, "ssm_cfg": ssm_cfg}, device="cuda", dtype=torch.bfloat16)
-        print(f"rank {rank}, {sum(x.numel() for x in model.parameters()) / 1e9:.2f}B parameters")
         for batch, cg in ((1, True), (128, True), (1, False)):
-            print(
-                f"  greedy, batch {batch:3}, {'graph' if cg else 'eager'}: {token_ms(model, batch, cg):7.2f} ms a token"
-            )
-        for checkpointed in (False, True):
-            ms, kept = training_step(model, checkpointed)
-            print(f"  forward and backward of {TRAINING_BATCH}, {checkpointed=}: {ms:.0f} ms, {kept:.1f} GiB kept")
+            case = f"batch {batch}" if cg else f"batch {batch}, no graph"
+            report.add({"op": "generate", "case": case, "rank": rank, "ms": token_ms(model, batch, cg)})
+        for case in ("plain", "checkpointed"):
+            ms, kept = training_step(model, case == "checkpointed")
+            report.add({"op": "train", "case": case, "rank": rank, "ms": ms, "kept GiB": kept})
 
 
 if __name__ == "__main__":

@@ -3,22 +3,19 @@
     python benchmarks/scan.py [--cases 1.5b long] [--ranks 1] [--passes forward] [--path portable] [--dtype float32]
 
 The official kernels are timed if `mamba_ssm` can be imported. Their first call compiles for minutes.
+Memory is beyond the inputs, and `kept` is beyond y too. `x time` and `x peak` are the growth at ten times the length.
 """
 
-import argparse
 import importlib.util
 import itertools
-import json
-import os
 import statistics
-import sys
 import time
-from pathlib import Path
 from typing import Any, Callable, NamedTuple, Optional
 
 import torch
 import torch.nn.functional as F
-from kernels import get_kernel
+from records import PASSES, Row
+from report import Report, dtype_name, load_package, make_parser
 from timing import Ceilings, Work, graph_us, kernels_us, measure_ceilings, memory_bytes
 from torch import Tensor
 
@@ -60,6 +57,8 @@ COLUMNS = {
     "speedup": ".2f",
     "official kept": ",.0f",
     "official peak": ",.0f",
+    "x time": ".1f",
+    "x peak": ".1f",
 }
 
 
@@ -135,7 +134,7 @@ def with_backward(forward: Callable[[], Tensor], call: Call) -> Work:
 
 def measure(
     m3: Any, case: Case, rank: int, op: str, ceilings: Ceilings, official: bool, path: Optional[str], dtype: torch.dtype
-) -> dict[str, Any]:
+) -> Row:
     backward = op == "backward"
     call = {
         name: x.requires_grad_(backward and x.is_floating_point()) for name, x in make_call(case, rank, dtype).items()
@@ -161,8 +160,9 @@ def measure(
     us = graph_us(work)
     row = {
         "rank": rank,
-        "pass": "fwd + bwd" if backward else "forward",
+        "pass": PASSES[backward],
         "path": plan.path,
+        "dtype": dtype_name(dtype),
         "segments": plan.segments,
         "us": us,
         "roofline": floor_us(call, rank, backward, ceilings) / us,
@@ -194,12 +194,8 @@ def small_model_us(m3: Any, calls: int = 200, samples: int = 7) -> float:
     return 1e6 * statistics.median(times) / calls
 
 
-def print_line(cells: dict[str, str]) -> None:
-    print("  ".join(cells.get(name, "-").rjust(max(len(name), 9)) for name in COLUMNS), flush=True)
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = make_parser(__doc__)
     names = [*CASES, "scaling", "small"]
     parser.add_argument("--cases", nargs="+", choices=names, default=names)
     parser.add_argument("--ranks", nargs="+", type=int, choices=[1, 2, 4, 8], default=[1, 4])
@@ -207,42 +203,26 @@ def main() -> None:
     parser.add_argument("--path", choices=["hopper", "portable", "torch"], help="default: the planner's choice")
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     parser.add_argument("--no-official", action="store_true", help="leave the official kernels out")
-    parser.add_argument("--json", type=Path, help="also write the rows to this file")
     args = parser.parse_args()
-    if not torch.cuda.is_available():
-        sys.exit("This benchmark needs a CUDA device.")
 
-    os.environ.setdefault("LOCAL_KERNELS", f"org/mamba3={Path(__file__).resolve().parents[1]}")
-    m3 = get_kernel("org/mamba3", version=1)
+    m3 = load_package()
     official = not args.no_official and args.dtype == "bfloat16" and importlib.util.find_spec("mamba_ssm") is not None
-    torch.manual_seed(0)
     ceilings = measure_ceilings()
-    print(
-        f"{torch.cuda.get_device_name()}, torch {torch.__version__}: measured {ceilings.bytes_per_us / 1e6:.2f} TB/s "
-        f"and {ceilings.flops_per_us / 1e6:.0f} bfloat16 TFLOP/s. Memory is beyond the inputs; `kept` is beyond y too."
-    )
-    print_line({name: name for name in COLUMNS})
+    report = Report("scan", COLUMNS, args)
 
-    rows = []
-
-    def report(name: str, case: Case, rank: int, op: str, official: bool) -> dict[str, Any]:
-        row = {"case": name, **measure(m3, case, rank, op, ceilings, official, args.path, getattr(torch, args.dtype))}
-        print_line({name: format(value, COLUMNS[name]) for name, value in row.items()})
-        rows.append(row)
+    def row_of(name: str, case: Case, rank: int, op: str, official: bool) -> Row:
         torch.cuda.empty_cache()
-        return row
+        return {"case": name, **measure(m3, case, rank, op, ceilings, official, args.path, getattr(torch, args.dtype))}
 
     for name, op, rank in itertools.product(args.cases, args.passes, args.ranks):
         if name == "scaling":
-            short, long = (report(f"S={case.seqlen}", case, rank, op, official=False) for case in SCALING)
-            growth, memory = long["us"] / short["us"], long["peak MiB"] / short["peak MiB"]
-            print(f"{'':11}ten times the length takes {growth:.1f} times the time and {memory:.1f} times the memory")
+            short, long = (row_of(f"S={case.seqlen}", case, rank, op, official=False) for case in SCALING)
+            report.add(short)
+            report.add({**long, "x time": long["us"] / short["us"], "x peak": long["peak MiB"] / short["peak MiB"]})
         elif name in CASES:
-            report(name, CASES[name], rank, op, official)
+            report.add(row_of(name, CASES[name], rank, op, official))
     if "small" in args.cases:
-        print(f"An eager float32 forward of 32 x 256 tokens, 2 heads and N 64 takes {small_model_us(m3):.0f} us.")
-    if args.json:
-        args.json.write_text(json.dumps(rows, indent=1) + "\n")
+        report.add({"case": "small", "rank": 1, "pass": "forward", "dtype": "float32", "us": small_model_us(m3)})
 
 
 if __name__ == "__main__":

@@ -5,18 +5,14 @@
 A graph steps through many pools in turn, as a model does through its layers, so that no state stays in L2.
 """
 
-import argparse
 import itertools
-import json
-import os
 import statistics
-import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
-from kernels import get_kernel
+from records import Row
+from report import Report, load_package, make_parser
 from scan import D_STATE, DTYPE, HEADDIM, NUM_ANGLES, Call, Case, make_call
 from timing import Ceilings, Work, graph_us, measure_ceilings
 
@@ -53,7 +49,7 @@ def host_us(work: Work, calls: int = 100, samples: int = 9) -> float:
     return 1e6 * statistics.median(times) / calls
 
 
-def measure(m3: Any, batch: int, state: str, rank: int, ceilings: Ceilings) -> dict[str, Any]:
+def measure(m3: Any, batch: int, state: str, rank: int, ceilings: Ceilings) -> Row:
     sizes = {"nheads": NHEADS, "headdim": HEADDIM, "d_state": D_STATE, "num_angles": NUM_ANGLES, "mimo_rank": rank}
     dtypes = {"dtype": DTYPE, "ssm_dtype": getattr(torch, state)}
     pools = [m3.allocate_state(batch, **sizes, **dtypes, device="cuda") for _ in range(LAYERS)]
@@ -91,36 +87,20 @@ def measure(m3: Any, batch: int, state: str, rank: int, ceilings: Ceilings) -> d
     return row
 
 
-def print_line(cells: dict[str, str]) -> None:
-    print("  ".join(cells.get(name, "-").rjust(8) for name in COLUMNS), flush=True)
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = make_parser(__doc__)
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 16, 128])
     parser.add_argument("--ranks", nargs="+", type=int, choices=range(1, 9), default=[1, 4])
     parser.add_argument(
         "--states", nargs="+", choices=["float32", "bfloat16", "float16"], default=["float32", "bfloat16"]
     )
-    parser.add_argument("--json", type=Path, help="also write the rows to this file")
     args = parser.parse_args()
-    if not torch.cuda.is_available():
-        sys.exit("This benchmark needs a CUDA device.")
 
-    os.environ.setdefault("LOCAL_KERNELS", f"org/mamba3={Path(__file__).resolve().parents[1]}")
-    m3 = get_kernel("org/mamba3", version=1)
-    torch.manual_seed(0)
+    m3 = load_package()
     ceilings = measure_ceilings()
-    print(
-        f"{torch.cuda.get_device_name()}, torch {torch.__version__}: measured {ceilings.bytes_per_us / 1e6:.2f} TB/s."
-    )
-    print_line({name: name for name in COLUMNS})
-    rows = []
+    report = Report("step", COLUMNS, args)
     for state, batch, rank in itertools.product(args.states, args.batches, args.ranks):
-        rows.append(measure(m3, batch, state, rank, ceilings))
-        print_line({name: format(value, COLUMNS[name]) for name, value in rows[-1].items()})
-    if args.json:
-        args.json.write_text(json.dumps(rows, indent=1) + "\n")
+        report.add(measure(m3, batch, state, rank, ceilings))
 
 
 if __name__ == "__main__":

@@ -67,5 +67,6 @@ def measure_ceilings() -> Ceilings:
         bytes_per_us=2 * source.nbytes / graph_us(lambda: torch.neg(source, out=destination)),
         flops_per_us=2 * side**3 / graph_us(lambda: matrix @ matrix),
     )
+    print(f"Measured {ceilings.bytes_per_us / 1e6:.2f} TB/s and {ceilings.flops_per_us / 1e6:.0f} bfloat16 TFLOP/s.")
     time.sleep(REST_SECONDS)
     return ceilings

@@ -23,6 +23,7 @@ m3 = get_kernel("org/mamba3", version=1, trust_remote_code=True)
 
 D_MODEL, D_STATE, D_CONV, EPS = 256, 16, 4, 1e-5
 D_INNER, DT_RANK = 2 * D_MODEL, D_MODEL // 16
+GPU_BATCH, GPU_LENGTH = 16, 2048
 OUTPUT_BOUND, GRADIENT_BOUND = 2e-5, 1e-4
 
 
@@ -78,30 +79,51 @@ def milliseconds(work: Callable[[], object], repeats: int) -> float:
     return 1e3 * statistics.median(times[1:])
 
 
+class Comparison:
+    """A block with an input and an output gradient, to be run both ways."""
+
+    def __init__(self, batch: int, length: int, device: str) -> None:
+        torch.backends.cudnn.allow_tf32 = False  # or PyTorch's convolution would not be float32
+        self.block = Block().to(device)
+        self.hidden = torch.randn(batch, length, D_MODEL, device=device, requires_grad=True)
+        self.dout = torch.randn_like(self.hidden)
+
+    def train(self, function: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        out, leaves = function(self.hidden), [self.hidden, *self.block.parameters()]
+        mixed = (out - self.hidden).detach()  # the residual would hide an error
+        return [mixed, *torch.autograd.grad(out, leaves, self.dout)]
+
+    def errors(self) -> list[float]:
+        """Of the output, and then of each gradient."""
+        return [error(*pair) for pair in zip(self.train(self.block), self.train(self.block.plain))]
+
+    def times_ms(self) -> list[tuple[float, float]]:
+        """The forward, and the forward with the backward: on this package's ops, and then in plain PyTorch."""
+        times = []
+        for function, repeats in ((self.block, 20 if self.hidden.is_cuda else 3), (self.block.plain, 3)):
+            with torch.no_grad():
+                forward = milliseconds(partial(function, self.hidden), repeats)
+            times.append((forward, milliseconds(partial(self.train, function), repeats)))
+        return times
+
+
 def main() -> None:
     on_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--batch", type=int, default=16 if on_gpu else 2)
-    parser.add_argument("--length", type=int, default=2048 if on_gpu else 128)
+    parser.add_argument("--batch", type=int, default=GPU_BATCH if on_gpu else 2)
+    parser.add_argument("--length", type=int, default=GPU_LENGTH if on_gpu else 128)
     args = parser.parse_args()
     torch.manual_seed(0)
-    torch.backends.cudnn.allow_tf32 = False  # or PyTorch's convolution would not be float32
-    block = Block().to("cuda" if on_gpu else "cpu")
-    hidden = torch.randn(args.batch, args.length, D_MODEL, device=block.D.device, requires_grad=True)
-    dout, leaves = torch.randn_like(hidden), [hidden, *block.parameters()]
+    comparison = Comparison(args.batch, args.length, "cuda" if on_gpu else "cpu")
 
-    def train(function: Callable[[Tensor], Tensor]) -> list[Tensor]:
-        out = function(hidden)
-        return [(out - hidden).detach(), *torch.autograd.grad(out, leaves, dout)]  # the residual would hide an error
-
-    output_error, *gradient_errors = [error(*pair) for pair in zip(train(block), train(block.plain))]
-    print(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}, float32, {tuple(hidden.shape)}, N {D_STATE}")
+    output_error, *gradient_errors = comparison.errors()
+    print(
+        f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}, float32, {tuple(comparison.hidden.shape)}, N {D_STATE}"
+    )
     print(f"relative error: {output_error:.1e} in the output, at most {max(gradient_errors):.1e} in a gradient")
     print(f"{'ms':16}{'forward':>10}{'with backward':>16}")
-    for name, function, repeats in (("mamba3", block, 20 if on_gpu else 3), ("plain PyTorch", block.plain, 3)):
-        with torch.no_grad():
-            forward = milliseconds(partial(function, hidden), repeats)
-        print(f"{name:16}{forward:10.2f}{milliseconds(partial(train, function), repeats):16.2f}")
+    for name, (forward, with_backward) in zip(("mamba3", "plain PyTorch"), comparison.times_ms()):
+        print(f"{name:16}{forward:10.2f}{with_backward:16.2f}")
     if not (output_error <= OUTPUT_BOUND and all(found <= GRADIENT_BOUND for found in gradient_errors)):
         sys.exit("the two blocks disagree")
 

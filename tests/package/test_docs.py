@@ -54,6 +54,6 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page.parent.name == "docs"], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if page.parent != PROJECT], ids=lambda page: page.name)
 def test_the_readme_lists_every_page(page):
     assert f"](docs/{page.name})" in (PROJECT / "README.md").read_text()

@@ -1,0 +1,218 @@
+"""The tables and sentences that the manual takes from the recorded results, by the name of their place on a page."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Callable, NamedTuple, Optional
+
+from records import DOCUMENTED_CARD, PASSES, Row, file_of, read
+
+FORWARD, BACKWARD = PASSES
+SEPARATE = "†"
+SCAN_CASES = ("1.5b", "train", "long", "packed", "short")
+LAYER_CASES = {
+    "forward": "forward",
+    "backward": "forward and backward",
+    "step-1": "a step, batch 1",
+    "step-128": "a step, batch 128",
+}
+RANKS = {"SISO": {"rank": 1}, "Rank 4": {"rank": 4}}
+BOTH_PASSES = {"Forward": {"pass": FORWARD}, "With backward": {"pass": BACKWARD}}
+
+Filters = dict[str, Row]  # for each heading, the fields that its rows have
+
+
+class Column(NamedTuple):
+    heading: str  # empty in the column that takes its group's heading
+    field: str
+    text: Callable[[Row], str]
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def figure(field: str, heading: str = "", form: Optional[str] = None, unit: float = 1) -> Column:
+    def text(row: Row) -> str:
+        mark = SEPARATE if row.get(f"{field.split()[0]} run") == "separate" else ""
+        return (form.format if form else number)(row[field] / unit) + mark
+
+    return Column(heading, field, text)
+
+
+def speedup(row: Row, peer: str = "official") -> float:
+    return row[f"{peer} us"] / row["us"]
+
+
+US, ROOFLINE, TORCH = figure("us"), figure("roofline", "roofline", "{:.0%}"), figure("torch us", "PyTorch")
+OFFICIAL = [figure("official us", "official"), Column("speedup", "official us", lambda row: f"{speedup(row):.1f}x")]
+
+
+def select(rows: Iterable[Row], fields: Row) -> list[Row]:
+    return [row for row in rows if all(row.get(name) == value for name, value in fields.items())]
+
+
+def recorded(benchmark: str, **fields: Any) -> list[Row]:
+    return select(read(file_of(benchmark)), fields)
+
+
+def by_case(rows: Iterable[Row]) -> Filters:
+    return {row["case"]: {"case": row["case"]} for row in rows}
+
+
+def table(corner: str, rows: list[Row], lines: Filters, groups: Filters, columns: Sequence[Column]) -> str:
+    """A line for each of `lines`, and the columns once for each of `groups`. What has no figure at all is left out."""
+
+    def cell(line: Row, group: Row, column: Column) -> str:
+        found = [row for row in select(rows, {**line, **group}) if column.field in row]
+        if len(found) > 1:
+            raise ValueError(f"{corner}: {len(found)} records have {line} and {group}")
+        return column.text(found[0]) if found else ""
+
+    grid = [[corner, *lines]]
+    for name, group in groups.items():
+        grid += [
+            [column.heading or name, *(cell(line, group, column) for line in lines.values())] for column in columns
+        ]
+    header, *body = zip(*(cells for cells in grid if any(cells[1:])))
+    shown = [header, ["---", *["--:"] * (len(header) - 1)], *(cells for cells in body if any(cells[1:]))]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in shown)
+
+
+def tables(*texts: str) -> str:
+    return "\n\n".join(texts)
+
+
+def headline() -> str:
+    rows = recorded("scan", case="1.5b", path="hopper", dtype="bfloat16")
+    scan = {(row["pass"], row["rank"]): f"{speedup(row):.1f}" for row in rows if row["rank"] in (1, 4)}
+    layer = [speedup(recorded("layer", case="backward", rank=rank)[0]) for rank in (1, 4)]
+    where = "Side by side on one H100" if all(row.get("official run") == "same" for row in rows) else "On an H100"
+    return (
+        f"{where}, the scan of a 1.5B model's layer runs its forward {scan[FORWARD, 1]} times (SISO) and "
+        f"{scan[FORWARD, 4]} times (MIMO)\nas fast as the official kernels, and forward plus backward "
+        f"{scan[BACKWARD, 1]} and {scan[BACKWARD, 4]} times. With its projections, the whole layer\n"
+        f"trains {layer[0]:.1f} and {layer[1]:.1f} times as fast. "
+        "[Performance](docs/performance.md) has the times and the method."
+    )
+
+
+def setting() -> str:
+    software = {row["software"] for file in file_of("scan").parent.glob("*.json") for row in read(file)}
+    return f"Measured on an {DOCUMENTED_CARD} ({' or '.join(sorted(software))})."
+
+
+def hopper() -> str:
+    rows, lines = recorded("scan", path="hopper", dtype="bfloat16"), {case: {"case": case} for case in SCAN_CASES}
+    corners = {FORWARD: "Forward, us", BACKWARD: "Forward and backward, us"}
+    columns = [US, ROOFLINE, *OFFICIAL]
+    return tables(*(table(corners[way], select(rows, {"pass": way}), lines, RANKS, columns) for way in PASSES))
+
+
+def memory() -> str:
+    rows = recorded("scan", case="1.5b", path="hopper", dtype="bfloat16")
+    fields = {"kept MiB": "kept", "official kept": "official", "peak MiB": "peak", "official peak": "official"}
+    columns = [figure(field, heading, "{:,.0f}") for field, heading in fields.items()]
+    lines = {f"{name}, {way.lower()}": {**RANKS[name], **BOTH_PASSES[way]} for name in RANKS for way in BOTH_PASSES}
+    return table("1.5b, MiB", rows, lines, {"": {}}, columns)
+
+
+def scaling() -> str:
+    rows = recorded("scan", case="S=20480", path="hopper", dtype="bfloat16")
+    columns = [figure("x time", form="{:.1f}x"), figure("x peak", "peak", "{:.1f}x")]
+    groups = {f"{name}, time": rank for name, rank in RANKS.items()}
+    return table("Ten times the length", rows, BOTH_PASSES, groups, columns)
+
+
+def portable() -> str:
+    lines = {case: {"case": case, "path": "portable", "dtype": "bfloat16"} for case in SCAN_CASES}
+    lines["train, `--dtype float32`"] = {"case": "train", "path": "portable", "dtype": "float32"}
+    lines["the same with `--path torch`"] = {"case": "train", "path": "torch", "dtype": "float32"}
+    lines["small"] = {"case": "small"}
+    groups = {f"{way}, {name}": {**BOTH_PASSES[way], **RANKS[name]} for way in BOTH_PASSES for name in RANKS}
+    return table("us", recorded("scan"), lines, groups, [US])
+
+
+def cliffs() -> str:
+    row = max(recorded("cliffs", path=None), key=lambda row: row["x per token"])
+    return (
+        f"The steepest step makes a token cost {row['x per token']:.2f} times as much: "
+        f"from {row['from']:,} to {row['to']:,} in\n`{row['case']}`."
+    )
+
+
+def step() -> str:
+    rows, sizes = recorded("step"), ((1, "float32"), (16, "float32"), (128, "float32"), (128, "bfloat16"))
+    lines = {f"{batch}, {state}": {"batch": batch, "state": state} for batch, state in sizes}
+    options = {
+        f"{state}, {name}": {"state": state, **RANKS[name]} for state in ("float32", "bfloat16") for name in RANKS
+    }
+    costs = [
+        figure("x slots", "shuffled slots", "{:.3f}x"),
+        figure("x draft", "a draft of four", "{:.2f}x"),
+        figure("x seed", "a seed", "{:.2f}x"),
+        figure("alone us", "no overlap, us"),
+        figure("host us", "host, us", "{:.0f}"),
+    ]
+    return tables(
+        table("Batch and `ssm`, us", rows, lines, RANKS, [US, ROOFLINE, *OFFICIAL]),
+        table("At batch 128", rows, options, {"": {"batch": 128}}, costs),
+    )
+
+
+def layer() -> str:
+    rows, lines = recorded("layer"), {name: {"case": case} for case, name in LAYER_CASES.items()}
+    sizes = [figure("kept MiB", "kept, the output included", "{:,.0f}"), figure("peak MiB", "peak", "{:,.0f}")]
+    return tables(
+        table("us", rows, lines, RANKS, [US, *OFFICIAL, figure("host us", "host", "{:,.0f}")]),
+        table("Forward and backward, MiB", rows, RANKS, {"": {"case": "backward"}}, sizes),
+    )
+
+
+def model() -> str:
+    decoding, training = recorded("model", op="generate"), recorded("model", op="train")
+    columns = [figure("ms"), figure("kept GiB", "GiB kept", "{:.1f}")]
+    return tables(
+        table("Greedy `generate`, ms per token", decoding, by_case(decoding), RANKS, [figure("ms")]),
+        table("Forward and backward, ms", training, by_case(training), RANKS, columns),
+    )
+
+
+def op_table(benchmark: str, op: str, corner: str, groups: Filters = BOTH_PASSES) -> str:
+    rows = recorded(benchmark, op=op)
+    return table(f"{corner}, us", rows, by_case(rows), groups, [US, ROOFLINE, OFFICIAL[0], TORCH])
+
+
+def mamba1() -> str:
+    block = recorded("mamba1", op="block")
+    in_ms = [figure("us", unit=1e3), figure("torch us", "PyTorch", unit=1e3)]
+    batches = {f"Batch {batch}": {"batch": batch} for batch in (1, 16, 128)}
+    return tables(
+        op_table("mamba1", "scan", "`selective_scan_fn`: B x C x L"),
+        op_table("mamba1", "update", "`selective_state_update`: channels and state", batches),
+        table("The block, ms", block, by_case(block), BOTH_PASSES, in_ms),
+    )
+
+
+def conv_and_norm() -> str:
+    return tables(
+        op_table("family", "conv", "`causal_conv1d_fn`: B x C x L"),
+        op_table("family", "update", "`causal_conv1d_update`: B x C"),
+        op_table("family", "norm", "`rms_norm`: tokens x C"),
+    )
+
+
+BLOCKS: dict[str, Callable[[], str]] = {
+    "headline": headline,
+    "setting": setting,
+    "hopper": hopper,
+    "memory": memory,
+    "scaling": scaling,
+    "portable": portable,
+    "cliffs": cliffs,
+    "step": step,
+    "layer": layer,
+    "model": model,
+    "mamba2": lambda: op_table("family", "ssd", "B x S x H"),
+    "mamba1": mamba1,
+    "conv_and_norm": conv_and_norm,
+    "mix_streams": lambda: op_table("family", "mix", "Tokens x n x C"),
+}

@@ -1,0 +1,66 @@
+"""The manual's times are the recorded ones, and recording keeps what it does not measure."""
+
+import importlib
+import re
+
+import pytest
+from support import PROJECT
+
+# The first has the figures, and the second quotes profiles of single kernels.
+PAGES_WITH_TIMES = {"performance.md", "kernels.md"}
+TIME = re.compile(r"\d (?:us|ms)\b|[|,] (?:us|ms)\b")
+
+
+@pytest.fixture
+def load(monkeypatch):
+    monkeypatch.syspath_prepend(PROJECT / "benchmarks")
+    return importlib.import_module
+
+
+def test_the_pages_have_the_recorded_figures(load):
+    write_docs, places = load("write_docs"), []
+    for page in write_docs.PAGES:
+        text = page.read_text(encoding="utf-8")
+        assert text == write_docs.with_figures(text), "run benchmarks/write_docs.py"
+        assert not TIME.findall(write_docs.PLACE.sub("", text)), f"{page.name} has a time that is not recorded"
+        places += write_docs.PLACE.findall(text)
+    assert sorted(places) == sorted(write_docs.BLOCKS)
+
+
+def test_the_chart_has_the_recorded_figures(load, tmp_path):
+    def labels(file):
+        return re.findall(r">([\d.]+x)</text>", file.read_text(encoding="utf-8"))
+
+    chart = load("chart")
+    chart.write_chart(tmp_path / "chart.svg")
+    assert labels(chart.CHART) == labels(tmp_path / "chart.svg"), "run benchmarks/write_docs.py"
+    assert len(labels(chart.CHART)) == 20
+
+
+def test_no_other_page_has_a_time():
+    pages = [page for page in (PROJECT / "CARD.md", *PROJECT.glob("docs/*.md")) if page.name not in PAGES_WITH_TIMES]
+    assert [page.name for page in pages if TIME.search(page.read_text(encoding="utf-8"))] == []
+
+
+def test_recording_one_side_keeps_the_other_and_marks_it(load, tmp_path):
+    records, tables, file = load("records"), load("tables"), tmp_path / "card" / "layer.json"
+    other = {"case": "forward", "rank": 4, "us": 70.0}
+
+    def first_line():
+        rows = records.read(file)
+        assert rows[1:] == [other]
+        text = tables.table("us", rows, tables.by_case(rows), tables.RANKS, [tables.US, *tables.OFFICIAL])
+        return text.splitlines()[2]
+
+    records.record(file, {"case": "forward", "rank": 1, "us": 50.0, "official us": 100.0, "speedup": 2.0})
+    records.record(file, other)
+    assert first_line() == "| forward | 50 | 100 | 2.0x | 70 |"
+    records.record(file, {"case": "forward", "rank": 1, "us": 25.0})
+    assert first_line() == "| forward | 25 | 100† | 4.0x | 70 |"
+    records.record(file, {"case": "forward", "rank": 1, "us": 20.0, "official us": 120.0})
+    assert first_line() == "| forward | 20 | 120 | 6.0x | 70 |"
+
+
+def test_another_card_has_records_of_its_own(load):
+    records = load("records")
+    assert records.file_of("scan", "NVIDIA H200") == records.RESULTS / "h200" / "scan.json"
