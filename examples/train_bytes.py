@@ -26,6 +26,7 @@ def train(text: Tensor, args: argparse.Namespace, is_baseline: bool) -> tuple[An
     torch.manual_seed(args.seed)
     sizes = {"d_model": args.d_model, "d_intermediate": 2 * args.d_model, "n_layer": args.layers, "vocab_size": 256}
     ssm_cfg = {"d_state": 64, "is_mimo": args.rank > 1, "mimo_rank": args.rank}
+    # The weights stay float32: bfloat16 would round away AdamW's steps on dt_bias, D, the biases and the norm weights.
     model = m3.Mamba3LM({**sizes, "ssm_cfg": ssm_cfg}, device=DEVICE, path="torch" if is_baseline else None)
     matrices = [x for x in model.parameters() if x.dim() == 2]
     others = [x for x in model.parameters() if x.dim() != 2]
