@@ -1,7 +1,16 @@
+import os
+
 import pytest
+import reporting
 import torch
 
 pytest.register_assert_rewrite("support")
+# Inductor would start a pool of compiler processes in every parallel worker, for a handful of small kernels.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+
+def pytest_addoption(pluginmanager):
+    pluginmanager.register(reporting)
 
 
 def pytest_collection_modifyitems(items):

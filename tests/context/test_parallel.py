@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from support import (
+    BOUNDS,
     CPU,
     HOPPER,
     KERNELS,
@@ -224,7 +225,7 @@ def compare_training(target, wrapper, split, rank=None, packed=False):
         loss(wrapped, (slice(None), my_span((45, 45))) if split == "tokens" else (my_span((1, 1)),)).backward()
 
     loss(single).backward()
-    bound = 4e-2 if target.dtype == torch.bfloat16 else 1e-4
+    bound = BOUNDS["model"][target.dtype].gradient
     for (name, found), wanted in zip(model.named_parameters(), single.parameters()):
         whole = found.grad if wrapper == "ddp" else unsharded(found.grad, group)
         assert error(whole, wanted.grad) < bound, name

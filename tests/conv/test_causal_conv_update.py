@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import capture, m3
+from support import capture, compile_counting_graphs, m3
 from support.family import (
     BF16,
     CONV,
@@ -87,8 +87,7 @@ def test_a_pool_with_padding(device, index_dtype):
 def test_compiled_it_still_writes_the_cache(device):
     call, cache = conv_call(device, seqlen=1), normal(device, F32, 2, 12, 4)
     want, want_cache = expected(cache=cache, **call)
-    torch.compiler.reset()
-    assert_output(torch.compile(update, backend="aot_eager", fullgraph=True)(conv_state=cache, **call), want)
+    assert_output(compile_counting_graphs(update)[0](conv_state=cache, **call), want)
     assert torch.equal(cache, want_cache)
 
 

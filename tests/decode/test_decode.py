@@ -321,9 +321,10 @@ def test_stochastic_rounding_follows_the_seed(target):
     assert rounded(1).unique().tolist() == [0.75 - 2**-8, 0.75]
 
 
-@on(CPU, CUDA)
+@on(CPU)
 @pytest.mark.parametrize("op", [m3.step, m3.prefill], ids=["step", "prefill"])
 def test_compiled(target, op):
+    """On a card, `test_no_row_of_the_pool_is_copied` compiles the same calls."""
     call, initial, pool = make_pool(target, (5, 2), seqlen=2)
     compiled, _ = compile_counting_graphs(op)
     y = compiled(**call, state=pool, slots=indices(target, 5, 2))

@@ -1,23 +1,17 @@
-"""Layers recorded from the official implementation in bfloat16. MAMBA3_GOLDEN names the folder that holds them."""
+"""Layers recorded from the official implementation in bfloat16. See golden/README.md."""
 
 import json
-import os
-from pathlib import Path
 
 import pytest
 import torch
-from support import CPU, HOPPER, PORTABLE, error, m3, on
+from support import CPU, HOPPER, PORTABLE, TESTS, m3, on
+from support.layer import assert_results
 
-FOLDER = os.environ.get("MAMBA3_GOLDEN")
-# About twice the distance between the recordings and a float64 model, which is the official code's own rounding.
-TOLERANCES = {"y": 1.2e-2, "du": 1.2e-2, "grads": 4e-2}
-
-pytestmark = pytest.mark.skipif(not FOLDER, reason="MAMBA3_GOLDEN is not set")
 every_layer = pytest.mark.parametrize("name", ["siso", "siso_norm", "mimo", "mimo_norm"])
 
 
 def load(name, device):
-    with pytest.importorskip("safetensors").safe_open(Path(FOLDER) / f"layer_{name}.safetensors", "pt") as file:
+    with pytest.importorskip("safetensors").safe_open(TESTS / f"golden/layer_{name}.safetensors", "pt") as file:
         names = file.keys()
         return json.loads(file.metadata()["config"]), {key: file.get_tensor(key).to(device) for key in names}
 
@@ -34,7 +28,6 @@ def test_output_and_gradients(target, name):
     u = recording["u"].requires_grad_()
     y = layer(u)
     y.backward(recording["dy"])
-    got = {"y": y, "du": u.grad, **{f"grads.{key}": x.grad for key, x in layer.named_parameters()}}
-    errors = {key: error(x, recording[key]) for key, x in got.items()}
-    print(name, target.path, ", ".join(f"{key} {found:.1e}" for key, found in errors.items()))
-    assert not {key: found for key, found in errors.items() if found > TOLERANCES[key.split(".")[0]]}
+    got = {"y": y, "u": u.grad, **{key: x.grad for key, x in layer.named_parameters()}}
+    want = {key.removeprefix("grads."): x for key, x in recording.items() if key.startswith("grads.")}
+    assert_results(got, {"y": recording["y"], "u": recording["du"], **want}, torch.bfloat16)

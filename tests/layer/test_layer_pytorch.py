@@ -182,6 +182,15 @@ def test_compiles_to_one_graph_for_every_length(target):
     assert counter.frame_count == 1
 
 
+def test_inductor_compiles_seq_idx_without_a_card():
+    layer = make_layer(CPU, nheads=2).requires_grad_(False)
+    u, seq_idx = make_input(layer, 2, 20), (torch.arange(20) // 9).repeat(2, 1)
+    compiled, _ = compile_counting_graphs(layer, "inductor")
+    # Probing for vector instructions and precompiling headers take longer than the compilation itself.
+    with torch._inductor.config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}):
+        assert_output(compiled(u, seq_idx), layer(u, seq_idx), CPU.dtype)
+
+
 @on(*EVERYWHERE)
 def test_prefill_and_step_compile(target):
     layer = make_layer(target)

@@ -4,10 +4,11 @@ import math
 
 import pytest
 import torch
-from support import TOLERANCES, capture, compile_counting_graphs, error, m3, poisoned_memory
+from support import TOLERANCES, capture, compile_counting_graphs, error, is_within, m3, poisoned_memory
 from support.selective import WIDE, each_dtype, make_scan, on_both, path_on, tensors_in
 
 # The channels, N, G, and whether A, dt and the parameters are expanded from one value per head.
+FLOAT32_BOUND = TOLERANCES[torch.float32].output
 FORMS = {
     "mamba1": ((150,), 16, None, False),
     "mamba1_grouped": ((12,), 8, 3, False),
@@ -45,8 +46,9 @@ def check_update(device, call):
     want = m3.selective_state_update_reference(**{**call, "state": state})
     with poisoned_memory(call["x"].device.type):
         y = m3.selective_state_update(**call, path=path_on(device))
-    assert y.dtype == call["x"].dtype and error(y, want) <= TOLERANCES[y.dtype].output
-    assert error(call["state"], state) <= TOLERANCES[call["state"].dtype].output
+    assert y.dtype == call["x"].dtype
+    for got, exact in [(y, want), (call["state"], state)]:
+        assert is_within(error(got, exact), "op", got.dtype, "output", device)
 
 
 @pytest.mark.kernels_ci
@@ -104,7 +106,10 @@ def test_indices_pick_rows_and_padding_touches_nothing(device, form, index_dtype
     before = pool.clone()
     indices = torch.tensor([4, -1, 1, 6, -7], dtype=index_dtype, device=device)
     y = m3.selective_state_update(**call, state_batch_indices=indices, path=path_on(device))
-    assert error(y[live], want) < 2e-5 and error(pool[[4, 1]], state) < 2e-5 and not y[[1, 3, 4]].any()
+    assert (
+        error(y[live], want) < FLOAT32_BOUND and error(pool[[4, 1]], state) < FLOAT32_BOUND
+    assert not y[[1, 3, 4]].any()
+    )
     assert torch.equal(pool[[0, 2, 3, 5]].view(torch.int32), before[[0, 2, 3, 5]].view(torch.int32))
 
 
@@ -126,8 +131,8 @@ def test_prefill_then_steps_equals_a_longer_scan(device):
     for t in range(66, 70):
         u, delta, z, B, C = (call[name][..., t] for name in (*WIDE, "B", "C"))
         y = m3.selective_state_update(state, u, delta, call["A"], B, C, call["D"], z, call["delta_bias"], True)
-        assert error(y, want[..., t]) < 2e-5
-    assert error(state, last) < 2e-5
+        assert error(y, want[..., t]) < FLOAT32_BOUND
+    assert error(state, last) < FLOAT32_BOUND
 
 
 @on_both

@@ -4,17 +4,15 @@ import copy
 import dataclasses
 import json
 import os
-from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import CPU, HOPPER, assert_equal, compile_counting_graphs, error, m3, on, siso_and_mimo
+from support import BOUNDS, CPU, HOPPER, TESTS, assert_equal, compile_counting_graphs, error, m3, on, siso_and_mimo
 from support.model import make_config, make_model, random_tokens
 
-GOLDEN = os.environ.get("MAMBA3_GOLDEN")
 EMBEDDING, HEAD, SKIP = "backbone.embedding.weight", "lm_head.weight", "backbone.layers.1.mixer.D"
 
 
@@ -24,18 +22,17 @@ def write(folder, config, weights):
     return folder
 
 
-@pytest.mark.skipif(not GOLDEN, reason="MAMBA3_GOLDEN is not set")
 @on(CPU, HOPPER)
 @pytest.mark.parametrize("name", ["siso", "mimo"])
 def test_official_checkpoint_scores_alike_and_saves_as_it_came(target, name, tmp_path):
-    with pytest.importorskip("safetensors").safe_open(Path(GOLDEN) / f"lm_{name}.safetensors", "pt") as file:
+    with pytest.importorskip("safetensors").safe_open(TESTS / f"golden/lm_{name}.safetensors", "pt") as file:
         config, names = json.loads(file.metadata()["config"]), file.keys()
         recording = {key: file.get_tensor(key) for key in names}
     weights = {key.removeprefix("weights."): x for key, x in recording.items() if key.startswith("weights.")}
     model = m3.Mamba3LM.from_pretrained(write(tmp_path, config, weights), target.device, path=target.path)
     found = error(model(recording["input_ids"].to(target.device)).logits.cpu(), recording["logits"])
     print(f"{name} on the {target.path} path: the logits differ by {found:.2e}")
-    assert found <= 2e-2
+    assert found <= BOUNDS["model"][torch.bfloat16].output
 
     model.save_pretrained(tmp_path / "saved")
     assert json.loads((tmp_path / "saved/config.json").read_text()) == config

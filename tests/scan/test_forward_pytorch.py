@@ -26,7 +26,6 @@ from support import (
     on,
     outputs,
     tensors_of,
-    tf32_switch,
     with_dynamic_length,
 )
 
@@ -49,12 +48,16 @@ def test_one_compiled_graph_serves_every_length(target, specs):
 
 
 @on(PORTABLE_FLOAT32)
-def test_compiled_code_follows_the_tf32_switch(target):
+def test_compiled_code_follows_the_tf32_switch(target, monkeypatch):
     call = make_call(target)
     compiled, _ = compile_counting_graphs(lambda **call: m3.forward(**call))
-    with tf32_switch():
-        assert torch.equal(compiled(**call), target.forward(**call))
-    assert torch.equal(compiled(**call), target.forward(**call))
+    with monkeypatch.context() as patch:
+        # The older spelling sets the newer too. Where Inductor reads it, torch refuses to let the two disagree.
+        patch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+        coarse = compiled(**call)
+        assert torch.equal(coarse, target.forward(**call))
+    strict = compiled(**call)
+    assert torch.equal(strict, target.forward(**call)) and not torch.equal(strict, coarse)
 
 
 @on(CPU, HOPPER, PORTABLE)

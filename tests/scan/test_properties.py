@@ -5,10 +5,13 @@ import random
 
 import pytest
 import torch
+from reporting import counts, meet_known_limit
 from support import (
     CPU,
     OPTIONAL_TENSORS,
     PORTABLE,
+    TOLERANCES,
+    cancelled_gradients,
     cases,
     error,
     gradients,
@@ -48,14 +51,10 @@ def draw_call(rng, target):
     lengths = [rng.choice([0, 1, rng.randint(2, longest)]) for _ in range(rng.randint(0, 5))]
     lengths.insert(rng.randint(0, len(lengths)), rng.randint(24, longest))
     options = [name for name in OPTIONAL_TENSORS if rng.random() < (0.3 if name == "norm_weight" else 0.7)]
-    # docs/api.md states this limit of the hopper path, and test_backward.py measures it.
-    is_limited = target.path == "hopper" and "norm_weight" in options
-    dtype = torch.float16 if is_limited else target.dtype
     call = make_call(
         target,
         **{**sizes, "rank": rng.choice([None, sizes["rank"], sizes["rank"]])},
         **rng.choice([{"lengths": lengths}, {"batch": rng.randint(1, 3), "seqlen": max(lengths)}]),
-        dtype=dtype,
         nheads=ngroups * rng.randint(3 if ngroups == 1 else 2, 4),
         ngroups=ngroups,
         num_angles=rng.choice([sizes["d_state"] // 4, sizes["d_state"] // 2, rng.randint(0, sizes["d_state"] // 2)]),
@@ -64,17 +63,13 @@ def draw_call(rng, target):
         options=options,
         state=rng.random() < 0.5,
         decay=rng.choice([0.01, 1.0, 5.0]),
-        side_dtype=rng.choice([None, torch.float32, dtype]),
-        parameter_dtype=rng.choice([None, dtype]),
+        side_dtype=rng.choice([None, torch.float32, target.dtype]),
+        parameter_dtype=rng.choice([None, target.dtype]),
         index_dtype=rng.choice([torch.int32, torch.int64]),
         rotary=rng.choice([None, "interleaved", "half"]),
         squash_angles=rng.random() < 0.8,
     )
     return map_tensors(lambda x: rng.choice(cases.RESTRIDINGS)(x), call) if rng.random() < 0.6 else call
-
-
-class IllConditioned(Exception):
-    """The norm meets an output near zero. docs/api.md states this limit of rounded operands."""
 
 
 def sensitivities(results, call, want, dtype):
@@ -91,7 +86,22 @@ def sensitivities(results, call, want, dtype):
     return moved
 
 
+def in_float16(call):
+    """The same values with three more bits for the kernels to work in. The gradients of dt and adt need range."""
+    call = map_tensors(lambda x: x.half() if x.dtype == torch.bfloat16 else x, call)
+    return {**call, "dt": call["dt"].float(), "adt": call["adt"].float()}
+
+
+def lost_to_bfloat16(missed, finer, want):
+    """The gradients that meet bfloat16's bound in float16, and are no further off than three bits fewer explain."""
+    gradient_names = [name for name in missed if name != "y" and not name.startswith("state.")]
+    errors = {name: error(finer[name], want[name]) for name in gradient_names}
+    bound = TOLERANCES[torch.bfloat16].gradient
+    return [name for name, found in errors.items() if found <= bound and missed[name] <= 2 * 8 * found]
+
+
 def check_draw(target, seed):
+    """Misses count as expected failures only where one of the norm's two limits in docs/api.md explains them."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
     if target.device == "cuda":
@@ -120,15 +130,33 @@ def check_draw(target, seed):
         ]
         got, want = without(got, *overflowing), without(want, *overflowing)
         missed = misses(got, want, dtype)
-        if missed:
-            shapes = {name: tuple(call[name].shape) for name in ("q", "v")}
-            report = f"{target.path}, {dtype}, TF32 {uses_tf32}, {shapes}: {missed}"
-            if "norm_weight" in call and (uses_tf32 or dtype != torch.float32):
-                moved = sensitivities(lambda call: results(exact, call), wide, want, dtype)
-                report += f"; the exact results move by { {name: moved[name] for name in missed} }"
-                if all(found <= 2 * moved[name] for name, found in missed.items()):
-                    raise IllConditioned(report)
-            raise AssertionError(report)
+        is_rounded_under_norm = "norm_weight" in call and (uses_tf32 or dtype != torch.float32)
+        is_hopper_under_norm = is_rounded_under_norm and target.path == "hopper"
+
+        draws = f"random calls on {target.device}"
+        hopper_draws = f"{draws}, hopper path with the norm in {dtype}"
+        counts.update([draws, hopper_draws] if is_hopper_under_norm else [draws])
+        shapes = {name: tuple(call[name].shape) for name in ("q", "v")}
+        report = f"{target.path}, {dtype}, TF32 {uses_tf32}, {shapes}: {missed}"
+
+        cancelled = list(cancelled_gradients(target, call, missed))
+        unexplained, near_zero = without(missed, *cancelled), []
+        if unexplained and is_rounded_under_norm:
+            moved = sensitivities(lambda call: results(exact, call), wide, want, dtype)
+            report += f"; the exact results move by { {name: moved[name] for name in unexplained} }"
+            near_zero = [name for name, found in unexplained.items() if found <= 2 * moved[name]]
+            unexplained = without(unexplained, *near_zero)
+        if unexplained and is_hopper_under_norm and dtype == torch.bfloat16:
+            cancelled += lost_to_bfloat16(unexplained, results(forward, in_float16(call)), want)
+        assert not without(unexplained, *cancelled), report
+
+    if missed:
+        counts[f"{draws}: miss a bound through a known limit"] += 1
+        meet_known_limit(f"seed {seed}: {report}")
+    if cancelled:
+        counts[f"{hopper_draws}: miss a bound, as a gradient cancels"] += 1
+    if near_zero:
+        counts[f"{draws}: miss a bound, as the norm's input is nearly zero"] += 1
 
 
 @pytest.mark.parametrize(
@@ -140,14 +168,10 @@ def check_draw(target, seed):
     ],
 )
 def test_random_calls_match_float64(target, first_seed):
-    failures, excused = [], []
+    failures = []
     for seed in range(first_seed, first_seed + DRAWS_PER_TEST):
         try:
             check_draw(target, seed)
         except AssertionError as failure:
             failures.append(f"seed {seed}: {failure}")
-        except IllConditioned as failure:
-            excused.append(f"seed {seed}: {failure}")
     assert not failures, "\n".join(failures)
-    if excused:
-        pytest.xfail("\n".join(excused))

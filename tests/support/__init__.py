@@ -4,7 +4,7 @@
 pytest finds this package because conftest.py lies beside it. A script needs PYTHONPATH=tests.
 """
 
-from .bounds import TF32_TOLERANCE, TOLERANCES, Tolerance, tf32_switch
+from .bounds import BOUNDS, TOLERANCES, is_within, tf32_switch
 from .calls import (
     OPTIONAL_TENSORS,
     TOKEN_AXIS,
@@ -31,10 +31,11 @@ from .evaluation import (
     random_cotangents,
 )
 from .package import PROJECT, TESTS, m3
-from .scan import check_backward, check_forward, ill_conditioned_gradients
+from .scan import cancelled_gradients, check_backward, check_forward
 from .targets import CPU, CUDA_TORCH, HOPPER, KERNELS, PORTABLE, PORTABLE_FLOAT32, Target, on, siso_and_mimo
 
 __all__ = [
+    "BOUNDS",
     "CPU",
     "CUDA_TORCH",
     "HOPPER",
@@ -45,13 +46,12 @@ __all__ = [
     "PORTABLE_FLOAT32",
     "PROJECT",
     "TESTS",
-    "TF32_TOLERANCE",
     "TOKEN_AXIS",
     "TOLERANCES",
     "Target",
-    "Tolerance",
     "assert_close",
     "assert_equal",
+    "cancelled_gradients",
     "capture",
     "check_backward",
     "check_forward",
@@ -62,7 +62,7 @@ __all__ = [
     "exact_gradients",
     "explicit_gradients",
     "gradients",
-    "ill_conditioned_gradients",
+    "is_within",
     "m3",
     "make_call",
     "map_tensors",

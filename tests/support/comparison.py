@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from .bounds import TF32_TOLERANCE, TOLERANCES
+from .bounds import is_within, precision_of
 
 
 def errors(pairs):
@@ -30,18 +30,17 @@ def misses(got, want, dtype):
     """The errors of those outputs or gradients, told apart by name, that miss the accuracy promised for `dtype`."""
     assert got.keys() == want.keys()
     is_tf32 = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    tolerance = TF32_TOLERANCE if is_tf32 else TOLERANCES[dtype]
     pairs = {name: (x, want[name]) for name, x in got.items()}
     if (x := got.get("state.angle")) is not None:
         assert ((x >= 0) & (x.double() < 2 * math.pi)).all(), "the phase is not wrapped to [0, 2 pi)"
         pairs["state.angle"] = [torch.stack([t.double().cos(), t.double().sin()]) for t in pairs["state.angle"]]
 
-    def bound(name):
-        if name == "y" or name.startswith("state."):
-            return tolerance.output
-        return tolerance.angle_gradient if name == "angles" else tolerance.gradient
+    def is_accurate(name, found):
+        is_output = name == "y" or name.startswith("state.")
+        kind = "output" if is_output else "angle_gradient" if name == "angles" else "gradient"
+        return is_within(found, "op", "tf32" if is_tf32 else precision_of(got[name], dtype), kind, got[name].device)
 
-    return {name: found for name, found in zip(pairs, errors(pairs.values())) if not found <= bound(name)}
+    return {name: found for name, found in zip(pairs, errors(pairs.values())) if not is_accurate(name, found)}
 
 
 def assert_close(got, want, dtype):

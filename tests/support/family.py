@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from .bounds import TOLERANCES
+from .bounds import TOLERANCES, is_within
 from .card import poisoned_memory
 from .comparison import error
 from .package import m3
@@ -155,10 +155,9 @@ def assert_close(got, want, dtype):
     assert got.keys() == want.keys()
     failures = []
     for name, x in got.items():
-        tolerance = max(TOLERANCES[dtype], TOLERANCES[x.dtype])
-        bar, found = tolerance.output if name.startswith("out") else tolerance.gradient, error(x, want[name])
-        if not found <= bar:
-            failures.append(f"{name} {found:.1e} > {bar:.0e}")
+        precision, found = max(dtype, x.dtype, key=TOLERANCES.get), error(x, want[name])
+        if not is_within(found, "op", precision, "output" if name.startswith("out") else "gradient", x.device):
+            failures.append(f"{name} {found:.1e} is past the bound for {precision}")
     assert not failures, ", ".join(failures)
 
 

@@ -5,19 +5,12 @@ import math
 import torch
 import torch.nn.functional as F
 
+from .bounds import BOUNDS, is_within, precision_of
 from .comparison import error
 from .package import m3
 from .targets import CPU, KERNELS
 
 EVERYWHERE = (CPU, *KERNELS)
-
-# Outputs and the input's gradient, then the parameters' gradients. Two 16-bit projections round as much as the scan.
-TOLERANCES = {
-    torch.bfloat16: (1.2e-2, 4e-2),
-    torch.float16: (1.2e-2, 4e-2),
-    torch.float32: (2e-5, 2e-4),
-    torch.float64: (1e-10, 1e-6),  # most of the parameters are float32 in every layer
-}
 
 
 def make_layer(target, nheads=8, rank=None, d_model=32, **settings):
@@ -84,22 +77,25 @@ def exact_results(layer, u, dy, **call):
 
 def assert_results(got, want, dtype):
     assert got.keys() == want.keys()
-    errors = {name: error(x, want[name]) for name, x in got.items()}
-    too_large = {name: found for name, found in errors.items() if found > TOLERANCES[dtype][name not in ("y", "u")]}
+    too_large = {}
+    for name, x in got.items():
+        found, kind = error(x, want[name]), "output" if name in ("y", "u") else "gradient"
+        if not is_within(found, "layer", precision_of(x, dtype), kind, x.device):
+            too_large[name] = found
     assert not too_large, too_large
 
 
 def assert_output(got, want, dtype):
     found = error(got, want)
-    assert found <= TOLERANCES[dtype][0], found
+    assert is_within(found, "layer", dtype, "output", got.device), found
 
 
 def assert_state(got, want, dtype):
     turned = (got[0].double() - want[0].double() + math.pi) % (2 * math.pi) - math.pi
-    assert (turned.abs() <= 10 * TOLERANCES[dtype][0]).all()
+    assert (turned.abs() <= 10 * BOUNDS["layer"][dtype].output).all()
     for part, expected in zip(got[1:], want[1:]):
         found = error(part, expected)
-        assert found <= 2 * TOLERANCES[dtype][0], found
+        assert found <= 2 * BOUNDS["layer"][dtype].output, found
 
 
 def check_layer(layer, batch=2, seqlen=70):

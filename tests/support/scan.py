@@ -1,12 +1,12 @@
 """The scan's forward and backward against float64."""
 
-import pytest
 import torch
+from reporting import meet_known_limit
 
-from .bounds import TOLERANCES
+from .bounds import is_within
 from .calls import without
 from .card import poisoned_memory
-from .comparison import assert_close, error
+from .comparison import assert_close, misses
 from .evaluation import exact, exact_gradients, gradients, outputs, random_cotangents
 
 
@@ -24,9 +24,18 @@ def check_forward(target, call):
 
 def ill_conditioned_gradients(target, call):
     """Those that the kernels can miss the bound on, as the accuracy section of docs/api.md says."""
-    if target.path != "hopper" or call["v"].dtype != torch.bfloat16 or "norm_weight" not in call:
+    if target.path != "hopper" or "norm_weight" not in call:
         return []
     return ["k_bias"] if "k_bias" in call else [] if "D" in call else ["q", "k"]
+
+
+def cancelled_gradients(target, call, missed):
+    """Of the errors that miss their bound, those that this limit of the hopper path explains."""
+    return {
+        name: missed[name]
+        for name in ill_conditioned_gradients(target, call)
+        if name in missed and is_within(missed[name], "cancelling", call["v"].dtype, "gradient", target.device)
+    }
 
 
 def check_backward(target, call, cotangents=None):
@@ -34,11 +43,9 @@ def check_backward(target, call, cotangents=None):
     cotangents = cotangents or random_cotangents(target, call, return_state="initial_state" in call)
     with poisoned_memory(target.device):
         got = gradients(target.forward, call, cotangents)
-    want, dtype = exact_gradients(call, cotangents), call["v"].dtype
-    doubtful = ill_conditioned_gradients(target, call)
-    assert_close(without(got, *doubtful), without(want, *doubtful), dtype)
-    for name in doubtful:
-        found = error(got[name], want[name])
-        assert found < 5e-2, f"{name} {found:.1e} is more than rounding explains"
-        if found > TOLERANCES[dtype].gradient:
-            pytest.xfail(f"known limit of bfloat16 operands under the norm: {name} {found:.1e}")
+    dtype = call["v"].dtype
+    missed = misses(got, exact_gradients(call, cotangents), dtype)
+    cancelled = cancelled_gradients(target, call, missed)
+    assert not without(missed, *cancelled), f"past the bounds for {dtype}: {missed}"
+    if cancelled:
+        meet_known_limit(f"known limit of {dtype} operands under the norm: {cancelled}")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from .bounds import TOLERANCES
+from .bounds import is_within
 from .card import poisoned_memory
 from .comparison import error
 from .package import m3
@@ -97,8 +97,9 @@ def exact_results(call, cotangents):
 def assert_accurate(got, want, dtype):
     assert got.keys() == want.keys()
     errors = {name: error(got[name], want[name]) for name in got}
-    output, gradient, _ = TOLERANCES[dtype]
-    assert all(found <= (output if name in ("y", "last_state") else gradient) for name, found in errors.items()), errors
+    for name, found in errors.items():
+        kind = "output" if name in ("y", "last_state") else "gradient"
+        assert is_within(found, "op", dtype, kind, got[name].device), errors
 
 
 def check_scan(call, cotangents=None):
