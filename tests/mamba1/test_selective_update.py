@@ -106,10 +106,8 @@ def test_indices_pick_rows_and_padding_touches_nothing(device, form, index_dtype
     before = pool.clone()
     indices = torch.tensor([4, -1, 1, 6, -7], dtype=index_dtype, device=device)
     y = m3.selective_state_update(**call, state_batch_indices=indices, path=path_on(device))
-    assert (
-        error(y[live], want) < FLOAT32_BOUND and error(pool[[4, 1]], state) < FLOAT32_BOUND
+    assert error(y[live], want) < FLOAT32_BOUND and error(pool[[4, 1]], state) < FLOAT32_BOUND
     assert not y[[1, 3, 4]].any()
-    )
     assert torch.equal(pool[[0, 2, 3, 5]].view(torch.int32), before[[0, 2, 3, 5]].view(torch.int32))
 
 
