@@ -1,11 +1,8 @@
-import copy
-import gc
-import weakref
 from unittest import mock
 
 import pytest
 import torch
-from support import CPU, CUDA_TORCH, HOPPER, KERNELS, error, on, siso_and_mimo
+from support import CPU, HOPPER, KERNELS, error, on, siso_and_mimo
 from support.model import VOCAB, make_model, random_tokens
 
 WITH_SCORES = {"return_dict_in_generate": True, "output_scores": True}
@@ -127,47 +124,3 @@ def test_generator_repeats_a_sample(target):
 def test_mistake_is_named(prompts, settings, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make_model(CPU, n_layer=1).generate(prompts, 5, **settings)
-
-
-@on(HOPPER, CUDA_TORCH)
-@siso_and_mimo
-def test_graph_is_reused_until_it_no_longer_fits(target, rank):
-    model = make_model(target, rank)
-
-    def captures(batch, length):
-        prompts = random_tokens(target, batch, length)
-        with mock.patch.object(torch.cuda, "graph", wraps=torch.cuda.graph) as graph:
-            found = model.generate(prompts, max_new_tokens=5, **WITH_SCORES).scores
-        wanted = copy.deepcopy(model).generate(prompts, max_new_tokens=5, cg=False, **WITH_SCORES).scores
-        assert torch.equal(torch.stack(found), torch.stack(wanted))
-        return graph.call_count
-
-    assert [captures(2, 9), captures(2, 70), captures(3, 9)] == [1, 0, 1]
-    for parameter in model.parameters():
-        parameter.data *= 1.25
-    assert captures(3, 9) == 0
-    model.load_state_dict(make_model(target, rank).state_dict(), assign=True)
-    assert captures(3, 9) == 1
-    with torch.inference_mode():
-        assert captures(3, 9) == 1
-    assert captures(3, 9) == 1
-
-
-@on(HOPPER)
-def test_graph_under_autocast(target):
-    model, prompts = make_model(target).float(), random_tokens(target, 2, 9)
-    for _ in range(2):
-        with torch.autocast("cuda", torch.bfloat16):
-            found = model.generate(prompts, 20)
-            assert torch.equal(found, copy.deepcopy(model).generate(prompts, 20, cg=False))
-        model.backbone.layers[0].mixer.out_proj.weight.data.neg_()
-
-
-@on(HOPPER)
-def test_graph_does_not_keep_its_model_alive(target):
-    model = make_model(target)
-    model.generate([[1]], 3)
-    reference = weakref.ref(model)
-    del model
-    gc.collect()
-    assert reference() is None

@@ -211,7 +211,7 @@ def test_code_in_a_checkpoint_is_not_run(tmp_path):
 
 
 def test_missing_and_damaged_files_are_named(tmp_path):
-    with pytest.raises(FileNotFoundError, match="snapshot_download"):
+    with pytest.raises(FileNotFoundError, match="neither a folder nor a Hub id"):
         m3.Mamba3LM.from_pretrained(tmp_path / "absent")
     for name in ("config.json", "pytorch_model.bin"):
         make_model(CPU).save_pretrained(tmp_path)

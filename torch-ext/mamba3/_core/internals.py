@@ -7,6 +7,7 @@ from typing import Any, Callable, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.utils import _pytree
 from torch.utils._python_dispatch import _disable_current_modes, is_in_torch_dispatch_mode
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -83,3 +84,14 @@ def has_hooks(module: nn.Module) -> bool:
         or len(everywhere._global_backward_pre_hooks)
         or len(everywhere._global_backward_hooks)
     )
+
+
+def stop_allocating_to_pool(device: torch.device, pool: Any) -> None:
+    """What `CUDAGraph.capture_end` may leave undone when it raises."""
+    with contextlib.suppress(RuntimeError):  # it was done
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+
+
+def allow_in_exported_programs(named_tuple: type, name: str) -> None:
+    """`torch.export.save` stores the type of an input or output by a registered name."""
+    _pytree._register_namedtuple(named_tuple, serialized_type_name=name)

@@ -7,9 +7,10 @@ from typing import Any, Optional, Union
 import torch
 from torch import Tensor, nn
 
-from .._core.checks import MAX_HEADDIM, MAX_RANK, check_chunk_size, check_d_state, check_range
+from .._core.checks import MAX_HEADDIM, MAX_RANK, check_chunk_size, check_d_state, check_range, warn
 from .._state import State
 from . import calls
+from .activation import RecordsActivation
 from .mixer import A_ACTIVATIONS, projection_widths
 
 Device = Union[torch.device, str, int, None]
@@ -30,15 +31,16 @@ class NormWeight(nn.Module):
         return f"{self.weight.shape[0]}, eps={self.eps}"
 
 
-class Mamba3(nn.Module):
+class Mamba3(RecordsActivation):
     """A Mamba-3 layer: (B, S, d_model) in and out. It loads the official layer's state dict as it is.
 
     Beside the official arguments:
-        A_activation: "heavy_tail", as in the official code since June 2026, or "softplus", as before it.
+        A_activation: "heavy_tail", as in the official code since June 2026, or "softplus", as in mamba-ssm 2.3.2.post1.
+            The default is what loaded weights record, and otherwise "heavy_tail".
         path: force "hopper", "portable" or "torch".
 
-    `rope_fraction` may be anything from 0, which is no rotation, to 1. `fuse_pregate_headwise_norm`, `dropout`,
-    `n_layer` and unknown keywords change nothing, and `chunk_size` is a hint.
+    `rope_fraction` may be anything from 0, which is no rotation, to 1. `fuse_pregate_headwise_norm`, `dropout` and
+    `n_layer` change nothing, `chunk_size` is a hint, and an unknown keyword draws a warning.
     """
 
     def __init__(
@@ -64,11 +66,13 @@ class Mamba3(nn.Module):
         device: Device = None,
         dtype: Optional[torch.dtype] = None,
         *,
-        A_activation: str = "heavy_tail",
+        A_activation: Optional[str] = None,
         path: Optional[str] = None,
         **kwargs: Any,
     ) -> None:
         super().__init__()
+        if kwargs:
+            warn(_ignored("Mamba3", kwargs))
         self.d_model, self.d_state, self.expand, self.headdim = d_model, d_state, expand, headdim
         self.d_inner = int(expand * d_model)
         self.num_bc_heads = ngroups
@@ -77,7 +81,9 @@ class Mamba3(nn.Module):
         self.fuse_pregate_headwise_norm = bool(fuse_pregate_headwise_norm and is_mimo and is_outproj_norm)
         self.rope_fraction = rope_fraction
         self.dt_min, self.dt_max, self.dt_init_floor = dt_min, dt_max, dt_init_floor
-        self.A_floor, self.A_activation = A_floor, A_activation
+        self.A_floor = A_floor
+        if A_activation is not None:
+            self.A_activation = A_activation
         self.chunk_size, self.layer_idx, self.path = chunk_size, layer_idx, path
         self.context_group = None  # see set_context_group
         self._check_settings()
@@ -202,6 +208,8 @@ class Mamba3(nn.Module):
 
         Returns the output, shaped like u, and the four parts of the state, which have advanced in place.
         """
+        if kwargs:
+            warn(_ignored("Mamba3.step", kwargs))
         state = (angle_state, ssm_state, k_state, v_state)
         return (calls.step(self, u, state, slots, out_slots, seed), *state)
 
@@ -217,4 +225,12 @@ class Mamba3(nn.Module):
         **kwargs: Any,
     ) -> State:
         """The zero state of `batch_size` sequences, or a pool of as many slots. No length makes it grow."""
+        if kwargs:
+            warn(_ignored("allocate_inference_cache", kwargs))
         return calls.allocate_cache(self, batch_size, device, dtype, ssm_dtype)
+
+
+def _ignored(function: str, keywords: dict[str, Any]) -> str:
+    """Not an error, because the official layer takes any keyword."""
+    hint = "; `slots` picks the rows of a pool" if "state_batch_indices" in keywords else ""
+    return f"mamba3: {function} does not know, and ignores, {', '.join(list(keywords))}{hint}"

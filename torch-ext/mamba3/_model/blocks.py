@@ -59,9 +59,10 @@ class Block(nn.Module):
 
     def __init__(self, config: Config, layer_idx: int, path: Optional[str], **factory: Any) -> None:
         super().__init__()
-        settings = {key: value for key, value in config.ssm_cfg.items() if key != "layer"}
         self.norm = AddNorm(config, **factory)
-        self.mixer = Mamba3(config.d_model, layer_idx=layer_idx, path=path, **settings, **factory)
+        self.mixer = Mamba3(
+            config.d_model, layer_idx=layer_idx, path=path, **config.layer_settings(layer_idx), **factory
+        )
         self.norm2 = AddNorm(config, **factory) if config.d_intermediate else None
         self.mlp = GatedMLP(config, **factory) if config.d_intermediate else None
 

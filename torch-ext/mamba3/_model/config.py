@@ -3,19 +3,29 @@
 import copy
 import dataclasses
 import inspect
+import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from .._layer import activation
+from .._layer.mixer import A_ACTIVATIONS
 from .._layer.module import Mamba3
 
 # Arguments of the layer that the model supplies itself.
 _RESERVED = ("d_model", "layer_idx", "device", "dtype", "path")
 _LEAST = {"d_model": 1, "d_intermediate": 0, "n_layer": 1, "vocab_size": 1, "pad_vocab_size_multiple": 1}
 _MLP_MULTIPLE = 128
+_LAYER_ARGUMENTS = {name: x for name, x in inspect.signature(Mamba3).parameters.items() if x.kind != x.VAR_KEYWORD}
+# What transformers and the Hub add to a `config.json`. None of it changes the model, as another key might.
+_METADATA = re.compile(
+    r"_.*|.*_(token_id|version)|model_(type|name)|name_or_path|architectures|auto_map|(torch_)?dtype|use_cache"
+    r"|return_dict|output_(attentions|hidden_states)|tokenizer_(class|name)|id2label|label2id|custom_pipelines"
+    r"|library_name|pipeline_tag|license|tags|language|datasets|base_model"
+)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Config:
     d_model: int = 2560
     d_intermediate: int = 0
@@ -38,6 +48,20 @@ class Config:
     def mlp_width(self) -> int:
         return _round_up(self.d_intermediate, _MLP_MULTIPLE)
 
+    def layer_settings(self, layer_idx: int) -> dict[str, Any]:
+        settings = {key: value for key, value in self.ssm_cfg.items() if key in _LAYER_ARGUMENTS}
+        if isinstance(settings.get(activation.KEY), list):
+            settings[activation.KEY] = settings[activation.KEY][layer_idx]
+        return settings
+
+    def __eq__(self, other: object) -> bool:
+        """Saving spells the default activation out, which makes no other model."""
+        return isinstance(other, Config) and _spelled_out(self) == _spelled_out(other)
+
+
+def _spelled_out(config: Config) -> dict[str, Any]:
+    return {**vars(config), "ssm_cfg": {activation.KEY: activation.DEFAULT, **config.ssm_cfg}}
+
 
 def _round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
@@ -49,6 +73,9 @@ def read_config(source: Any) -> Config:
         source = dataclasses.asdict(source)
     if not isinstance(source, Mapping):
         raise TypeError(f"config: expected a dictionary or a dataclass, got {type(source).__name__}")
+    source = {key: value for key, value in source.items() if not _METADATA.fullmatch(str(key))}
+    if "tie_word_embeddings" in source:  # transformers' name, which it also writes beside ours with its own default
+        source.setdefault("tie_embeddings", source.pop("tie_word_embeddings"))
     defaults = dataclasses.asdict(Config())
     unknown = [str(key) for key in source if key not in defaults]
     if unknown:
@@ -63,6 +90,7 @@ def read_config(source: Any) -> Config:
     if config.attn_layer_idx:
         raise ValueError(f"config: attention layers are not supported, and attn_layer_idx is {config.attn_layer_idx}")
     _check_layer(config.ssm_cfg)
+    _check_activation(config.ssm_cfg.get(activation.KEY), config.n_layer)
     config.ssm_cfg.setdefault("layer", "Mamba3")  # or the official code would build Mamba-1 from the saved file
     return config
 
@@ -70,14 +98,23 @@ def read_config(source: Any) -> Config:
 def _check_layer(ssm_cfg: dict[str, Any]) -> None:
     if ssm_cfg.get("layer", "Mamba3") != "Mamba3":
         raise ValueError(f"config: expected ssm_cfg.layer to be 'Mamba3', got {ssm_cfg['layer']!r}")
-    arguments = inspect.signature(Mamba3).parameters
     for key, value in ssm_cfg.items():
         if key in _RESERVED:
             raise ValueError(f"config: ssm_cfg.{key} is not supported, because the model sets it")
-        if key in arguments and arguments[key].default is not None:
-            _check_type(f"ssm_cfg.{key}", value, 1.0 if arguments[key].annotation is float else arguments[key].default)
-        elif key not in arguments and key != "layer":
+        argument = _LAYER_ARGUMENTS.get(key)
+        if argument is not None and argument.default is not None:
+            _check_type(f"ssm_cfg.{key}", value, 1.0 if argument.annotation is float else argument.default)
+        elif argument is None and key != "layer":
             warnings.warn(f"config: ssm_cfg.{key} has no effect, as in the official layer", stacklevel=4)
+
+
+def _check_activation(value: Any, n_layer: int) -> None:
+    each = value if isinstance(value, list) and len(value) == n_layer else [value]
+    if value is not None and not all(name in A_ACTIVATIONS for name in each):
+        raise ValueError(
+            f"config: expected ssm_cfg.A_activation to be one of {A_ACTIVATIONS}, or a list with one for each of the "
+            f"{n_layer} layers, got {value!r}"
+        )
 
 
 def _check_type(key: str, value: Any, example: Any) -> None:

@@ -1,6 +1,7 @@
 """A batch of sequences on its way through the language model: their caches, and the graph that advances them."""
 
 import contextlib
+import threading
 import weakref
 from collections.abc import Hashable, Iterator
 from itertools import accumulate
@@ -8,6 +9,9 @@ from typing import Any, Optional
 
 import torch
 from torch import Tensor
+
+from .capture import Captured, between_captures, capture
+from .fingerprint import fingerprint
 
 
 class Decoder:
@@ -18,38 +22,32 @@ class Decoder:
         self.seqlen_offset = 0
         self.key_value_memory_dict = model.allocate_inference_cache(batch, dtype=_autocast_dtype(device))
         self.tokens = torch.zeros(batch, 1, dtype=torch.int64, device=device)
-        self.graph: Optional[tuple[torch.cuda.CUDAGraph, Tensor]] = None  # and the logits that it writes
+        self.captured: Optional[Captured] = None
 
-    def capture(self, model: Any) -> None:
+    def capture(self, model: Any, may_draw: bool) -> None:
         """This runs a step, so it comes before `prefill`."""
-        device, graph = self.tokens.device, torch.cuda.CUDAGraph()
-        dtype = _autocast_dtype(device)
+        dtype = _autocast_dtype(self.tokens.device)
         # Autocast's cached copies of the weights would be freed under the graph.
-        with torch.cuda.device(device), torch.autocast("cuda", dtype, enabled=dtype is not None, cache_enabled=False):
-            stream = torch.cuda.Stream()
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                self._step(model)
-            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-                self.graph = graph, self._step(model)
+        with torch.autocast("cuda", dtype, enabled=dtype is not None, cache_enabled=False):
+            self.captured = capture(lambda: self._step(model), self.tokens.device, may_draw)
 
     def prefill(self, model: Any, prompts: list[Tensor]) -> Tensor:
         """Start afresh from the prompts, and return the logits after each. Unequal ones are packed, not padded."""
         self.seqlen_offset = 0
         lengths = [len(prompt) for prompt in prompts]
-        if len(set(lengths)) == 1:
-            return model.lm_head(model.backbone(torch.stack(prompts), self)[:, -1])
-        bounds = torch.tensor([0, *accumulate(lengths)], device=self.tokens.device)
-        return model.lm_head(model.backbone(torch.cat(prompts)[None], self, cu_seqlens=bounds)[0, bounds[1:] - 1])
+        with between_captures(self.tokens.device):  # for an adapter's dropout
+            if len(set(lengths)) == 1:
+                return model.lm_head(model.backbone(torch.stack(prompts), self)[:, -1])
+            bounds = torch.tensor([0, *accumulate(lengths)], device=self.tokens.device)
+            return model.lm_head(model.backbone(torch.cat(prompts)[None], self, cu_seqlens=bounds)[0, bounds[1:] - 1])
 
     def advance(self, model: Any, tokens: Tensor) -> Tensor:
         """The logits after one more token per sequence. The next call may overwrite them."""
         self.tokens.copy_(tokens.unsqueeze(1))
-        if self.graph is None:
+        if self.captured is None:
             return self._step(model)
-        graph, logits = self.graph
-        graph.replay()
-        return logits
+        self.captured.graph.replay()
+        return self.captured.output
 
     def _step(self, model: Any) -> Tensor:
         self.seqlen_offset = 1
@@ -61,28 +59,41 @@ def _autocast_dtype(device: torch.device) -> Optional[torch.dtype]:
 
 
 # Kept beside the models and not in them, because a graph can be neither copied nor pickled.
-_captured: "weakref.WeakKeyDictionary[Any, tuple[Hashable, Decoder]]" = weakref.WeakKeyDictionary()
+_idle: "weakref.WeakKeyDictionary[Any, list[tuple[Hashable, Decoder]]]" = weakref.WeakKeyDictionary()
+_lending = threading.Lock()
 
 
 @contextlib.contextmanager
 def decoder_for(model: Any, batch: int, use_graph: bool) -> Iterator[Decoder]:
-    """Lends the model's last captured decoder if it still fits. While it is lent, no other caller can have it."""
-    known_conditions, decoder = _captured.pop(model, (None, None))
+    """Lends a captured decoder that still fits, or makes one. While it is lent, no other caller can have it."""
     conditions = _conditions(model, batch) if use_graph else None
-    if decoder is None or conditions != known_conditions:
-        decoder = None  # frees its memory first
+    decoder = _borrow(model, conditions)
+    if decoder is None:
         decoder = Decoder(model, batch)
         if use_graph:
-            decoder.capture(model)
+            decoder.capture(model, may_draw=conditions is None)
     yield decoder
-    if use_graph:
-        _captured[model] = conditions, decoder
+    if conditions is not None and decoder.captured is not None:
+        with _lending:
+            _idle.setdefault(model, []).append((conditions, decoder))
 
 
-def _conditions(model: Any, batch: int) -> Hashable:
-    """What a graph has built in. The values of the weights are not among it."""
-    device = model.lm_head.weight.device
-    weights = tuple((x.data_ptr(), x.dtype, x.shape) for x in model.parameters())
-    layers = tuple((block.mixer.path, block.mixer.A_activation) for block in model.backbone.layers)
-    modes = _autocast_dtype(device), torch.is_inference_mode_enabled(), torch.backends.cuda.matmul.fp32_precision
-    return batch, device, torch.cuda.current_stream(device), weights, layers, modes
+def _borrow(model: Any, conditions: Optional[Hashable]) -> Optional[Decoder]:
+    """A miss frees the oldest, so that a model has no more graphs than it has had callers at once."""
+    with _lending:
+        idle = _idle.get(model, [])
+        for index, (known, _) in enumerate(idle):
+            if known == conditions:
+                return idle.pop(index)[1]
+        del idle[: None if conditions is None else 1]
+        return None
+
+
+def _conditions(model: Any, batch: int) -> Optional[Hashable]:
+    """What a graph has built in, or None if it may serve only the call that captures it."""
+    device, modules, matmul = model.lm_head.weight.device, fingerprint(model), torch.backends.cuda.matmul
+    if modules is None:
+        return None
+    sums = matmul.allow_bf16_reduced_precision_reduction, matmul.allow_fp16_reduced_precision_reduction
+    modes = _autocast_dtype(device), torch.is_inference_mode_enabled(), matmul.fp32_precision, sums
+    return batch, device, torch.cuda.current_stream(device), modules, modes

@@ -1,4 +1,4 @@
-"""A checkpoint folder as the official code lays it out: `config.json` and `pytorch_model.bin`."""
+"""A checkpoint's files: `config.json`, and the weights in PyTorch's format or as safetensors, whole or in shards."""
 
 import dataclasses
 import json
@@ -8,102 +8,117 @@ import uuid
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Union
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .config import Config
+from .sources import Folder, Source, optional_module
+from .weights import EMBEDDING, HEAD, metadata_of, unwrapped, with_metadata
 
 CONFIG_FILE, WEIGHTS_FILE = "config.json", "pytorch_model.bin"
-EMBEDDING, HEAD = "backbone.embedding.weight", "lm_head.weight"
-_MOST_NAMED = 12
+_INDEX = ".index.json"
+# What `write_folder` writes comes first, so that it wins over what the folder held before.
+_WEIGHTS_FILES = (WEIGHTS_FILE, "model.safetensors", WEIGHTS_FILE + _INDEX, "model.safetensors" + _INDEX)
+# Where Lightning and other training loops keep the weights, beside the optimiser's state.
+_NESTS = ("state_dict", "model_state_dict", "model", "module")
+_LFS_POINTER = b"version https://git-lfs"
 
-Folder = Union[str, os.PathLike]
 
-
-def _existing(folder: Folder, name: str) -> Path:
-    if not Path(folder).is_dir():
-        raise FileNotFoundError(f"{folder} is not a folder; huggingface_hub.snapshot_download turns a Hub id into one")
-    file = Path(folder) / name
-    if not file.is_file():
-        raise FileNotFoundError(f"{folder} has no {name}")
+def _existing(source: Source, *names: str) -> Path:
+    """The first of `names` that is there."""
+    file = next(filter(None, map(source.find, names)), None)
+    if file is None:
+        raise FileNotFoundError(f"{source.name} has no {' or '.join(names)}")
+    with file.open("rb") as content:
+        if content.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ValueError(f"{file} is a Git LFS pointer and not the file itself; fetch that with `git lfs pull`")
     return file
 
 
-def read_settings(folder: Folder) -> dict[str, Any]:
-    file = _existing(folder, CONFIG_FILE)
+def _read_json(file: Path) -> dict[str, Any]:
     try:
-        settings = json.loads(file.read_text(encoding="utf-8"))
+        content = json.loads(file.read_bytes())
     except ValueError as error:
         raise ValueError(f"{file} is not JSON: {error}") from None
-    if not isinstance(settings, dict):
-        raise ValueError(f"{file}: expected a JSON object, got {type(settings).__name__}")
+    if not isinstance(content, dict):
+        raise ValueError(f"{file}: expected a JSON object, got {type(content).__name__}")
+    return content
+
+
+def read_settings(source: Source) -> dict[str, Any]:
+    file = _existing(source, CONFIG_FILE)
+    settings = _read_json(file)
     ssm_cfg = settings.get("ssm_cfg") or {}
     if isinstance(ssm_cfg, dict) and "layer" not in ssm_cfg:
         raise ValueError(f"{file} does not set ssm_cfg.layer to 'Mamba3', so it describes another kind of model")
     return settings
 
 
-def read_weights(folder: Folder) -> dict[str, Tensor]:
-    """On the CPU, mapped from the file where its format allows. No code in the file is run."""
-    file = _existing(folder, WEIGHTS_FILE)
+def read_weights(source: Source) -> tuple[dict[str, Tensor], Path]:
+    """On the CPU, mapped where the format allows, and the file that holds or lists them. No code in a file is run."""
+    file = _existing(source, *_WEIGHTS_FILES)
+    weights = _read_shards(source, file) if file.name.endswith(_INDEX) else _read_tensors(file)
+    return unwrapped(weights, str(file)), file
+
+
+def _read_shards(source: Source, index: Path) -> dict[str, Any]:
+    places = _read_json(index).get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(x, str) and Path(x).name == x for x in places.values()):
+        raise ValueError(f"{index}: expected a weight_map from each weight's name to that of a file beside it")
+    shards = {name: _read_tensors(_existing(source, name)) for name in dict.fromkeys(places.values())}
+    for name, shard in places.items():
+        if name not in shards[shard]:
+            raise ValueError(f"{index} puts {name} in {shard}, which does not have it")
+    return {name: shards[shard][name] for name, shard in places.items()}
+
+
+def _read_tensors(file: Path) -> Mapping[str, Any]:
+    return _read_safetensors(file) if file.suffix == ".safetensors" else _read_pickle(file)
+
+
+def _read_safetensors(file: Path) -> Mapping[str, Any]:
+    damaged = optional_module("safetensors", f"reading {file}").SafetensorError
     try:
-        weights = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+        return optional_module("safetensors.torch", f"reading {file}").load_file(file)
+    except damaged as error:
+        raise ValueError(f"{file} is damaged: {error}") from error
+
+
+def _read_pickle(file: Path) -> Mapping[str, Any]:
+    try:
+        content = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     except PermissionError:
         raise
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError) as error:
+        if isinstance(error, pickle.UnpicklingError) and zipfile.is_zipfile(file):
+            raise ValueError(
+                f"{file} holds more than weights, as a trainer's checkpoint or a whole model does, and is not safe to "
+                "load; if you trust it, open it with torch.load and save its state_dict alone"
+            ) from error
         raise ValueError(f"{file} is damaged, or holds more than weights and is not safe to load") from error
-    if not isinstance(weights, Mapping):
-        raise ValueError(f"{file}: expected a dictionary of tensors, got {type(weights).__name__}")
-    return dict(weights)
-
-
-def matched_weights(weights: Mapping[str, Any], model: nn.Module, is_tied: bool, source: str) -> dict[str, Tensor]:
-    """Exactly the model's weights, or an error that names the faults. A tied head may be left out."""
-    weights = dict(weights)
-    if is_tied and EMBEDDING in weights:
-        weights.setdefault(HEAD, weights[EMBEDDING])
-    shapes = {name: tuple(x.shape) for name, x in model.state_dict().items()}
-    faults = []
-    for name, shape in shapes.items():
-        weight = weights.get(name)
-        if weight is None:
-            faults.append(f"{name} is missing")
-        elif not isinstance(weight, Tensor) or not weight.is_floating_point():
-            faults.append(f"{name} is {getattr(weight, 'dtype', type(weight).__name__)}, not a floating-point tensor")
-        elif type(weight) not in (Tensor, nn.Parameter):
-            faults.append(f"{name} is a {type(weight).__name__}, not a whole, plain tensor")
-        elif tuple(weight.shape) != shape:
-            faults.append(f"{name} has shape {tuple(weight.shape)}, not {shape}")
-    faults += [f"{name} is not a weight of this model" for name in weights if name not in shapes]
-    if not faults and is_tied and not _are_same(weights[HEAD], weights[EMBEDDING]):
-        faults.append(f"{HEAD} differs from {EMBEDDING}, although tie_embeddings is true")
-    if faults:
-        more = [f"and {len(faults) - _MOST_NAMED} more"] if len(faults) > _MOST_NAMED else []
-        raise ValueError("\n  ".join([f"{source} does not match the configuration:", *faults[:_MOST_NAMED], *more]))
-    return weights
-
-
-def _are_same(a: Tensor, b: Tensor) -> bool:
-    return a.data_ptr() == b.data_ptr() or torch.equal(a, b)
+    if not isinstance(content, Mapping):
+        raise ValueError(f"{file}: expected a dictionary of tensors, got {type(content).__name__}")
+    return next((content[nest] for nest in _NESTS if isinstance(content.get(nest), Mapping)), content)
 
 
 def write_folder(folder: Folder, config: Config, weights: Mapping[str, Tensor]) -> None:
     """Write both files beside their places first, so that a failure leaves an earlier checkpoint as it was."""
-    stored = {name: x.detach().to("cpu", copy=True) for name, x in weights.items()}
+    copies = {name: x.detach().to("cpu", copy=True) for name, x in weights.items()}
     if config.tie_embeddings:
-        stored[HEAD] = stored[EMBEDDING]
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    drafts = {name: Path(folder) / f"{name}.{uuid.uuid4().hex}.partial" for name in (WEIGHTS_FILE, CONFIG_FILE)}
+        copies[HEAD] = copies[EMBEDDING]
+    folder = Path(folder).expanduser()
+    folder.mkdir(parents=True, exist_ok=True)
+    drafts = {name: folder / f"{name}.{uuid.uuid4().hex}.partial" for name in (WEIGHTS_FILE, CONFIG_FILE)}
     try:
         drafts[CONFIG_FILE].write_text(json.dumps(dataclasses.asdict(config), indent=4) + "\n", encoding="utf-8")
         with drafts[WEIGHTS_FILE].open("wb") as file:
-            torch.save(stored, file)
+            torch.save(with_metadata(copies, metadata_of(weights)), file)
             file.flush()
             os.fsync(file.fileno())
         for name, draft in drafts.items():
-            draft.replace(Path(folder) / name)
+            draft.replace(folder / name)
     finally:
         for draft in drafts.values():
             draft.unlink(missing_ok=True)

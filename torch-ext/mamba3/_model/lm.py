@@ -1,24 +1,28 @@
 """`Mamba3LM`: the language model, with the configuration, weights and methods of the official `MambaLMHeadModel`."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, Optional, Union
 
 import torch
 from torch import Tensor, nn
 
 from .._core.checks import FLOAT_DTYPES, INDEX_DTYPES, check_dtype, check_range, check_tensor
+from .._core.internals import allow_in_exported_programs
 from .._layer.module import Device
 from .._state import State
-from . import files
+from . import checkpoint, documents, initialisation
 from .blocks import Backbone
 from .config import read_config
 from .generate import Generated, Prompts, continue_prompts, read_limits, read_prompts
 from .sampling import Sampler
+from .sources import Folder, open_source
 
 
 class Scores(NamedTuple):
     logits: Tensor
+
+
+allow_in_exported_programs(Scores, "mamba3.Scores")
 
 
 class Mamba3LM(nn.Module):
@@ -29,6 +33,8 @@ class Mamba3LM(nn.Module):
         initializer_cfg: the official `initializer_range` (0.02) and `rescale_prenorm_residual` (true).
         path: force the layers onto "hopper", "portable" or "torch".
     """
+
+    _initializer_cfg = initialisation.DEFAULTS
 
     def __init__(
         self,
@@ -42,21 +48,26 @@ class Mamba3LM(nn.Module):
         super().__init__()
         if dtype is not None:
             check_dtype("dtype", dtype, FLOAT_DTYPES)
-        self.config = read_config(config)
+        self.config, self._initializer_cfg = read_config(config), initialisation.read_settings(initializer_cfg)
         self.backbone = Backbone(self.config, path, device=device, dtype=dtype)
         sizes = self.config.d_model, self.config.padded_vocab_size
         self.lm_head = nn.Linear(
             *sizes, bias=False, device="meta" if self.config.tie_embeddings else device, dtype=dtype
         )
         self.tie_weights()
-        self._initialise(**(initializer_cfg or {}))
+        initialisation.finish(self, self._initializer_cfg)
 
-    @torch.no_grad()
-    def _initialise(self, initializer_range: float = 0.02, rescale_prenorm_residual: bool = True) -> None:
-        nn.init.normal_(self.backbone.embedding.weight, std=initializer_range)
-        for name, weight in self.named_parameters():
-            if rescale_prenorm_residual and name.endswith(("out_proj.weight", "fc2.weight")):
-                weight.div_(self.config.n_layer**0.5)
+    def reset_parameters(self) -> None:
+        """Initialise every weight as the constructor does, the submodules' included, and tie the head."""
+        initialisation.reset(self, self._initializer_cfg)
+
+    def to_empty(self, *, device: Device, recurse: bool = True) -> "Mamba3LM":
+        """As for any module, but a tied head stays tied."""
+        was_tied = self.lm_head.weight is self.backbone.embedding.weight
+        super().to_empty(device=device, recurse=recurse)
+        if was_tied:
+            self.tie_weights()
+        return self
 
     def tie_weights(self) -> None:
         if self.config.tie_embeddings:
@@ -65,42 +76,25 @@ class Mamba3LM(nn.Module):
     @classmethod
     def from_pretrained(
         cls,
-        folder: files.Folder,
+        folder: Folder,
         device: Device = None,
         dtype: Optional[torch.dtype] = None,
         *,
         A_activation: Optional[str] = None,
         path: Optional[str] = None,
+        revision: Optional[str] = None,
     ) -> "Mamba3LM":
-        """Load `config.json` and `pytorch_model.bin` from a folder, running no code from either.
+        """Load `config.json` and the weights from a folder, or by a Hub id and `revision`, running no code from them.
 
-        `dtype` defaults to that of the stored embedding. `A_activation` overrides the layers' setting, which official
-        checkpoints do not record.
+        `dtype` defaults to that of the stored embedding. `A_activation` overrides the checkpoint's record, which
+        official ones lack.
         """
-        config = read_config(files.read_settings(folder))
-        if A_activation is not None:
-            config.ssm_cfg["A_activation"] = A_activation
-        weights = files.read_weights(folder)
-        stored_dtype = getattr(weights.get(files.EMBEDDING), "dtype", None)
-        model = cls(config, None, "meta", dtype or (stored_dtype if stored_dtype in FLOAT_DTYPES else None), path=path)
-        weights = files.matched_weights(weights, model, config.tie_embeddings, str(Path(folder) / files.WEIGHTS_FILE))
+        return checkpoint.load(cls, open_source(folder, revision), device, dtype, A_activation, path)
 
-        device, loaded = torch.get_default_device() if device is None else device, {}
-        for name, empty in model.named_parameters():  # a tied head is not among them
-            values = weights[name].detach().to(device, empty.dtype, copy=True, memory_format=torch.contiguous_format)
-            loaded[name] = nn.Parameter(values)
-            vars(loaded[name]).update(vars(empty))  # marks such as _no_weight_decay
-        loaded.setdefault(files.HEAD, loaded[files.EMBEDDING])
-        model.load_state_dict(loaded, assign=True)
-        model.tie_weights()
-        return model
-
-    def save_pretrained(self, save_directory: files.Folder, state_dict: Optional[Mapping[str, Tensor]] = None) -> None:
+    def save_pretrained(self, save_directory: Folder, state_dict: Optional[Mapping[str, Tensor]] = None) -> None:
         """Write a folder that this class and the official one load. A sharded model needs its full `state_dict`."""
         weights = self.state_dict() if state_dict is None else state_dict
-        blank = Mamba3LM(self.config, device="meta")  # wrappers such as adapters change the names in `self`
-        weights = files.matched_weights(weights, blank, self.config.tie_embeddings, "state_dict")
-        files.write_folder(save_directory, self.config, weights)
+        checkpoint.save(self, Mamba3LM(self.config, device="meta"), save_directory, weights)
 
     def allocate_inference_cache(
         self, batch_size: int, max_seqlen: Optional[int] = None, dtype: Optional[torch.dtype] = None, **kwargs: Any
@@ -122,13 +116,21 @@ class Mamba3LM(nn.Module):
     ) -> Scores:
         """Score `input_ids`, (B, S). `logits` is (B, S, V), or has only the last `num_last_tokens` if that is positive.
 
-        V is the padded vocabulary, and `position_ids` is not used. `inference_params` and the other keywords, such as
-        `seq_idx` and `cu_seqlens`, go to every layer.
+        V is the padded vocabulary. A document starts where `position_ids` starts again, and `cu_seq_lens_q` means
+        `cu_seqlens`. `inference_params` and the other keywords, such as `seq_idx`, go to every layer.
         """
         check_tensor("input_ids", input_ids, INDEX_DTYPES, self.lm_head.weight.device)
         if input_ids.dim() != 2:
             raise ValueError(f"input_ids: expected shape (B, S), got {tuple(input_ids.shape)}")
-        hidden = self.backbone(input_ids, inference_params, **mixer_kwargs)
+        keywords = documents.layer_keywords(mixer_kwargs)
+        if position_ids is not None:
+            positions = documents.read_positions(position_ids, input_ids)
+            group = getattr(self.backbone.layers[0].mixer, "context_group", None)
+            keywords["seq_idx"] = documents.number_by_positions(positions, keywords.get("seq_idx"), group)
+            if inference_params is not None and inference_params.seqlen_offset > 0:
+                caches = inference_params.key_value_memory_dict
+                documents.forget_earlier_documents(caches, positions, keywords.get("cu_seqlens"))
+        hidden = self.backbone(input_ids, inference_params, **keywords)
         return Scores(self.lm_head(hidden[:, -num_last_tokens:] if num_last_tokens > 0 else hidden))
 
     def generate(
@@ -162,7 +164,8 @@ class Mamba3LM(nn.Module):
             eos_token_id: one or several tokens that end a sequence.
             vocab_size: draw only tokens below it. The default is the configuration's, which leaves out the padding.
             streamer: gets `put` with the prompts and then with each (B, 1) of new tokens, and at last `end`.
-            cg: on a CUDA device, decode with a captured graph, which is kept for the next call.
+            cg: on a CUDA device, decode with a captured graph. It is kept for later calls, unless the model has hooks,
+                adapters or other code of its user's.
         """
         device, padded_size = self.lm_head.weight.device, self.config.padded_vocab_size
         vocab_size = self.config.vocab_size if vocab_size is None else vocab_size

@@ -6,6 +6,8 @@ from typing import NamedTuple, Optional
 import torch
 from torch import Tensor
 
+from .capture import between_captures
+
 
 class Sampler(NamedTuple):
     top_k: int  # 0 keeps every token, and 1 is greedy
@@ -46,5 +48,6 @@ class Sampler(NamedTuple):
             weights = weights.masked_fill(weights.cumsum(1) - weights >= self.top_p, 0)
         if self.min_p > 0:
             weights = weights.masked_fill(shifted < math.log(self.min_p), 0)
-        choice = torch.multinomial(weights, 1, generator=self.generator)
+        with between_captures(weights.device):
+            choice = torch.multinomial(weights, 1, generator=self.generator)
         return (choice if tokens is None else tokens.gather(1, choice)).squeeze(1)

@@ -6,7 +6,7 @@ from typing import Any, Optional, Union
 import torch
 from torch import Tensor, nn
 
-from .._layer import calls
+from .._layer import activation, calls
 from .._scan import official
 
 
@@ -22,6 +22,7 @@ class Mamba3(nn.Module):
         cu_seqlens: Optional[Tensor] = None,
         inference_params: Any = None,
     ) -> Tensor:
+        activation.warn_of_softplus_release(self)
         return calls.forward(self, u, seq_idx, cu_seqlens, inference_params)
 
 
