@@ -5,11 +5,11 @@
 
 #include "bindings/causal_conv.h"
 #include "bindings/layer.h"
+#include "bindings/layer_step.h"
 #include "bindings/mix_streams.h"
 #include "bindings/norm.h"
 #include "bindings/selective_scan.h"
 #include "bindings/ssd.h"
-#include "bindings/step.h"
 #include "registration.h"
 
 // The bits of `present` say which of the inputs and of the initial state are in `tensors`.

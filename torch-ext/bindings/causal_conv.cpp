@@ -3,6 +3,7 @@
 
 #include <torch/csrc/stable/ops.h>
 
+#include "bindings/card.h"
 #include "bindings/tensors.h"
 #include "causal_conv/causal_conv.h"
 
@@ -10,7 +11,7 @@ namespace mamba3::bindings {
 namespace {
 
 Tensor empty_signal(const Tensor& like, bool channels_last) {
-  if (!channels_last) return torch::stable::new_empty(like, like.sizes());
+  if (!channels_last) return compact_like(like);
   return torch::stable::transpose(empty(like, {like.size(0), like.size(2), like.size(1)}), 1, 2);
 }
 
@@ -61,7 +62,7 @@ std::vector<Tensor> causal_conv_backward(Tensor dy, Tensor x, Tensor weight, Opt
   dy = in_layout(dy, channels_last);
   params.y.tokens = view_of<3>(dy);
 
-  std::vector<Tensor> gradients{empty_signal(x, channels_last), torch::stable::new_empty(weight, weight.sizes())};
+  std::vector<Tensor> gradients{empty_signal(x, channels_last), compact_like(weight)};
   params.dx.tokens = view_of<3>(gradients[0]);
   PartialSums& sums = params.sums;
   const int width = params.filter.width;

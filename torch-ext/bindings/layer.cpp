@@ -4,44 +4,16 @@
 
 #include <torch/csrc/stable/ops.h>
 
-#include <bit>
-
+#include "bindings/card.h"
 #include "bindings/scan.h"
 #include "mamba3/layer/prologue.h"
 
 namespace mamba3::bindings {
 namespace {
 
-// The projection, the tensors of Mixer in the Python package and those of State, in their order.
-struct LayerTensors {
-  static constexpr int64_t kRequired = 0b1111111;
-
-  OptionalTensor projected, dt_bias, B_weight, C_weight, B_bias, C_bias, D, mimo_x, mimo_z, mimo_o, norm_weight;
-  StateTensors state;
-
-  LayerTensors(const std::vector<Tensor>& tensors, int64_t present) {
-    STD_TORCH_CHECK((present & kRequired) == kRequired && std::popcount<uint64_t>(present) == std::ssize(tensors),
-                    "mamba3: `present` does not describe `tensors`");
-    auto next = tensors.begin();
-    for (OptionalTensor* field : fields()) {
-      if (present & 1) *field = *next++;
-      present >>= 1;
-    }
-    if (!projected->is_contiguous()) projected = compact_copy(*projected);
-  }
-
-  std::array<OptionalTensor*, 15> fields() {
-    return {&projected, &dt_bias, &B_weight,    &C_weight,    &B_bias,    &C_bias,  &D,      &mimo_x,
-            &mimo_z,    &mimo_o,  &norm_weight, &state.angle, &state.ssm, &state.k, &state.v};
-  }
-
-  layer::Weights weights() const { return {view_of<1>(dt_bias), {view_of<1>(B_weight), view_of<1>(C_weight)}}; }
-};
-
-// Those that no tensor's shape tells.
-struct Sizes {
-  int64_t headdim, groups, angles;
-};
+layer::Weights weights_in(const LayerTensors& tensors) {
+  return {view_of<1>(tensors.dt_bias), {view_of<1>(tensors.B_weight), view_of<1>(tensors.C_weight)}};
+}
 
 layer::Prepared prepared_in(const CallTensors& call) {
   const auto floats = [](const OptionalTensor& tensor) { return static_cast<float*>(tensor->data_ptr()); };
@@ -50,24 +22,17 @@ layer::Prepared prepared_in(const CallTensors& call) {
 
 class Layer {
  public:
-  Layer(LayerTensors tensors, const OptionalTensor& starts, const OptionalTensor& cu_seqlens, const Sizes& sizes,
+  Layer(LayerTensors tensors, const OptionalTensor& starts, const OptionalTensor& cu_seqlens, const LayerSizes& sizes,
         const layer::Settings& settings)
       : tensors_(std::move(tensors)), cu_seqlens_(cu_seqlens), card_(*tensors_.projected) {
-    const Tensor &projected = *tensors_.projected, &bias = *tensors_.B_bias;
-    params_ = {.shape = {.batch = projected.size(0),
-                         .seqlen = projected.size(1),
-                         .heads = static_cast<int>(bias.size(0)),
-                         .groups = static_cast<int>(sizes.groups),
-                         .headdim = static_cast<int>(sizes.headdim),
-                         .d_state = static_cast<int>(bias.size(2)),
-                         .angles = static_cast<int>(sizes.angles),
-                         .rank = static_cast<int>(bias.size(1)),
-                         .dtype = dtype_of(projected)},
+    if (!tensors_.projected->is_contiguous()) tensors_.projected = compact_copy(*tensors_.projected);
+    const Tensor& projected = *tensors_.projected;
+    params_ = {.shape = tensors_.shape(sizes),
                .settings = settings,
                .projected = projected.data_ptr(),
                .pitch = projected.size(2),
                .starts = view_of<2>(starts),
-               .weights = tensors_.weights()};
+               .weights = weights_in(tensors_)};
   }
 
   const LayerTensors& tensors() const { return tensors_; }
@@ -116,7 +81,7 @@ class Layer {
 
   void run_prologue_backward(const CallTensors& from_scan, const LayerTensors& gradients) const {
     const Tensor sums = empty(*gradients.projected, {layer::partial_sum_count(params_.shape)}, ScalarType::Float);
-    const layer::PrologueGradients to{gradients.projected->data_ptr(), gradients.weights(),
+    const layer::PrologueGradients to{gradients.projected->data_ptr(), weights_in(gradients),
                                       static_cast<float*>(sums.data_ptr())};
     check_launch("prologue's backward", layer::launch_prologue_backward(params_for(from_scan), to, card_.stream));
     const int64_t width = layer::Columns(params_.shape).width;
@@ -145,7 +110,7 @@ std::vector<Tensor> layer_forward(std::vector<Tensor> tensors, int64_t present, 
                                   OptionalTensor cu_seqlens, std::string path, bool tf32, int64_t headdim,
                                   int64_t ngroups, int64_t num_angles, double B_eps, double C_eps, double norm_eps,
                                   double A_floor, bool softplus_A, bool return_state) {
-  const Layer layer({tensors, present}, starts, cu_seqlens, {headdim, ngroups, num_angles},
+  const Layer layer({std::move(tensors), present}, starts, cu_seqlens, {headdim, ngroups, num_angles},
                     {{float(B_eps), float(C_eps)}, float(A_floor), softplus_A});
   return run_scan_forward(layer.run_prologue(), path, layer.options(norm_eps, tf32), return_state);
 }
@@ -154,7 +119,7 @@ Tensor layer_prefill(std::vector<Tensor> tensors, int64_t present, OptionalTenso
                      std::string path, bool tf32, int64_t headdim, int64_t ngroups, int64_t num_angles, double B_eps,
                      double C_eps, double norm_eps, double A_floor, bool softplus_A, Tensor angle, Tensor ssm, Tensor k,
                      Tensor v, OptionalTensor slots, OptionalTensor has_state) {
-  const Layer layer({tensors, present}, starts, cu_seqlens, {headdim, ngroups, num_angles},
+  const Layer layer({std::move(tensors), present}, starts, cu_seqlens, {headdim, ngroups, num_angles},
                     {{float(B_eps), float(C_eps)}, float(A_floor), softplus_A});
   CallTensors call = layer.run_prologue();
   call.state = {angle, ssm, k, v};
@@ -167,11 +132,11 @@ std::vector<Tensor> layer_backward(std::vector<Tensor> tensors, int64_t present,
                                    int64_t ngroups, int64_t num_angles, double B_eps, double C_eps, double norm_eps,
                                    double A_floor, bool softplus_A, int64_t wanted, Tensor dy, OptionalTensor dangle,
                                    OptionalTensor dssm, OptionalTensor dk, OptionalTensor dv) {
-  const Layer layer({tensors, present}, starts, cu_seqlens, {headdim, ngroups, num_angles},
+  const Layer layer({std::move(tensors), present}, starts, cu_seqlens, {headdim, ngroups, num_angles},
                     {{float(B_eps), float(C_eps)}, float(A_floor), softplus_A});
   LayerTensors gradients = layer.tensors();
   const std::vector<Tensor> results = allocate_gradients(gradients.fields(), wanted);
-  if (!gradients.projected) gradients.projected = torch::stable::empty_like(*layer.tensors().projected);
+  if (!gradients.projected) gradients.projected = compact_like(*layer.tensors().projected);
   const CallTensors from_scan = layer.scan_tensors(gradients);
   run_scan_backward(layer.run_prologue(), path, layer.options(norm_eps, tf32), dy, {dangle, dssm, dk, dv}, from_scan);
   layer.run_prologue_backward(from_scan, gradients);

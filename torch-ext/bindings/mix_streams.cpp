@@ -1,8 +1,7 @@
 #if defined(CUDA_KERNEL)
 #include "bindings/mix_streams.h"
 
-#include <torch/csrc/stable/ops.h>
-
+#include "bindings/card.h"
 #include "bindings/tensors.h"
 #include "mix_streams/mix_streams.h"
 
@@ -23,7 +22,7 @@ mix::Params describe(const Tensor& h, const Tensor& x, const Tensor& y) {
 
 Tensor mix_streams(Tensor h, Tensor x, ScalarType out_dtype) {
   const OnCard card(x);
-  const Tensor y = torch::stable::new_empty(x, x.sizes(), out_dtype);
+  const Tensor y = compact_like(x, out_dtype);
   check_launch("mix_streams", mix::launch_forward(describe(h, x, y), card.stream));
   return y;
 }
@@ -32,8 +31,8 @@ std::vector<Tensor> mix_streams_backward(Tensor dy, Tensor h, Tensor x, bool wan
   const OnCard card(x);
   mix::Params params = describe(h, x, dy);
   std::vector<Tensor> gradients;
-  if (wants_dh) params.dh = view_of<4>(gradients.emplace_back(torch::stable::new_empty(h, h.sizes())));
-  if (wants_dx) params.dx = view_of<4>(gradients.emplace_back(torch::stable::new_empty(x, x.sizes())));
+  if (wants_dh) params.dh = view_of<4>(gradients.emplace_back(compact_like(h)));
+  if (wants_dx) params.dx = view_of<4>(gradients.emplace_back(compact_like(x)));
   check_launch("mix_streams_backward", mix::launch_backward(params, card.stream));
   return gradients;
 }

@@ -1,8 +1,7 @@
 #if defined(CUDA_KERNEL)
 #include "bindings/norm.h"
 
-#include <torch/csrc/stable/ops.h>
-
+#include "bindings/card.h"
 #include "bindings/tensors.h"
 #include "norm/rms_norm.h"
 
@@ -15,7 +14,7 @@ norm::Groups readable(OptionalTensor& tensor) { return tensor ? readable(*tensor
 
 // Appends an empty tensor shaped like `like`.
 norm::Groups append(std::vector<Tensor>& results, const Tensor& like, std::optional<ScalarType> dtype = std::nullopt) {
-  return view_of<3>(results.emplace_back(torch::stable::new_empty(like, like.sizes(), dtype)));
+  return view_of<3>(results.emplace_back(compact_like(like, dtype)));
 }
 
 norm::Params describe(const Tensor& x, Tensor& weight, OptionalTensor& bias, OptionalTensor& z, float true_size,

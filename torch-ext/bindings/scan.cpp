@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "bindings/card.h"
 #include "mamba3/hopper/spec.h"
 #include "mamba3/portable/spec.h"
 #include "mamba3/scan/scan.h"
@@ -86,19 +87,6 @@ Tensor run_forward(const CallTensors& call, const scan::Path& path, const Option
 
 }  // namespace
 
-std::vector<Tensor> allocate_gradients(std::span<OptionalTensor* const> fields, int64_t wanted) {
-  std::vector<Tensor> results;
-  for (OptionalTensor* field : fields) {
-    if (wanted & 1) {
-      STD_TORCH_CHECK(field->has_value(), "mamba3: a gradient is wanted for an absent input");
-      results.push_back(torch::stable::new_empty(**field, (*field)->sizes()));
-    }
-    *field = wanted & 1 ? OptionalTensor(results.back()) : std::nullopt;
-    wanted >>= 1;
-  }
-  return results;
-}
-
 std::vector<Tensor> run_scan_forward(CallTensors call, const std::string& path, const Options& options,
                                      bool return_state) {
   const OnCard card(*call.v);
@@ -133,7 +121,7 @@ void run_scan_backward(CallTensors call, const std::string& path_name, Options o
   std::vector<std::pair<Tensor, Tensor>> detours;  // a destination, and the compact tensor written in its place
   for (OptionalTensor* rows : {&gradients.v, &gradients.z}) {
     if (!*rows || (*rows)->is_contiguous() || has_aligned_rows(**rows, kRowAlignment)) continue;
-    detours.emplace_back(**rows, torch::stable::new_empty(**rows, (*rows)->sizes()));
+    detours.emplace_back(**rows, compact_like(**rows));
     *rows = detours.back().second;
   }
   const scan::Path& path = find_path(path_name);
@@ -154,13 +142,13 @@ std::vector<Tensor> scan_forward(std::vector<Tensor> tensors, int64_t present, O
                                  std::string path, bool tf32, bool interleaved, bool squash_angles, double norm_eps,
                                  bool keep_ranks, bool return_state) {
   const Options options{interleaved, squash_angles, keep_ranks, static_cast<float>(norm_eps), tf32};
-  return run_scan_forward({tensors, present, cu_seqlens}, path, options, return_state);
+  return run_scan_forward({std::move(tensors), present, cu_seqlens}, path, options, return_state);
 }
 
 Tensor scan_prefill(std::vector<Tensor> tensors, int64_t present, OptionalTensor cu_seqlens, std::string path,
                     bool tf32, bool interleaved, bool squash_angles, double norm_eps, bool keep_ranks, Tensor angle,
                     Tensor ssm, Tensor k, Tensor v, OptionalTensor slots, OptionalTensor has_state) {
-  CallTensors call(tensors, present, cu_seqlens);
+  CallTensors call(std::move(tensors), present, cu_seqlens);
   call.state = {angle, ssm, k, v};
   const Options options{interleaved, squash_angles, keep_ranks, static_cast<float>(norm_eps), tf32};
   return run_scan_prefill(std::move(call), path, options, slots, has_state);
@@ -170,7 +158,7 @@ std::vector<Tensor> scan_backward(std::vector<Tensor> tensors, int64_t present, 
                                   std::string path, bool tf32, bool interleaved, bool squash_angles, double norm_eps,
                                   bool keep_ranks, int64_t wanted, Tensor dy, OptionalTensor dangle,
                                   OptionalTensor dssm, OptionalTensor dk, OptionalTensor dv) {
-  CallTensors call(tensors, present, cu_seqlens), gradients = call;
+  CallTensors call(std::move(tensors), present, cu_seqlens), gradients = call;
   const std::vector<Tensor> results = allocate_gradients(gradients.fields(), wanted);
   const Options options{interleaved, squash_angles, keep_ranks, static_cast<float>(norm_eps), tf32};
   run_scan_backward(std::move(call), path, options, dy, {dangle, dssm, dk, dv}, std::move(gradients));

@@ -1,14 +1,9 @@
 // The scan for other bindings, which hold its tensors by name. The ops in torch_binding.h say what each returns.
 #pragma once
 
-#include <span>
-
-#include "bindings/tensors.h"
+#include "bindings/call.h"
 
 namespace mamba3::bindings {
-
-// Replaces each field whose bit is set in `wanted` by a new, compact tensor like it, and clears the others.
-std::vector<Tensor> allocate_gradients(std::span<OptionalTensor* const> fields, int64_t wanted);
 
 std::vector<Tensor> run_scan_forward(CallTensors call, const std::string& path, const Options& options,
                                      bool return_state);

@@ -3,6 +3,7 @@
 
 #include <torch/csrc/stable/ops.h>
 
+#include "bindings/card.h"
 #include "bindings/tensors.h"
 #include "selective_scan/scan.h"
 #include "selective_scan/update.h"
@@ -32,7 +33,7 @@ struct ScanTensors {
   }
 };
 
-Tensor dense_like(const Tensor& x) { return torch::stable::new_empty(x, x.sizes()); }
+Tensor dense_like(const Tensor& x) { return compact_like(x); }
 
 // A dense (batch, dim, L) tensor, channel-last if `x` is.
 Tensor empty_in_layout_of(const Tensor& x) {

@@ -1,6 +1,7 @@
 #if defined(CUDA_KERNEL)
 #include "bindings/ssd.h"
 
+#include "bindings/card.h"
 #include "bindings/tensors.h"
 #include "ssd/discretize.h"
 

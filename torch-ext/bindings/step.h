@@ -1,20 +1,25 @@
-// The layer's decode step, from `in_proj`'s output to `out_proj`'s input.
+// What the step shares with the layer's step. Its own ops are in torch_binding.h.
 #pragma once
 
-#include "torch_binding.h"
+#include <initializer_list>
+
+#include "bindings/call.h"
+#include "mamba3/step/step.h"
 
 namespace mamba3::bindings {
 
-// `tensors` holds the projection, (B, width) or (B, S, width), and then the tensors of a Mixer in their order.
-void layer_step(std::vector<Tensor> tensors, int64_t headdim, int64_t ngroups, int64_t num_angles, bool is_mimo,
-                bool has_norm, bool softplus_rate, double B_eps, double C_eps, double norm_eps, double A_floor,
-                Tensor angle, Tensor ssm, Tensor k, Tensor v, Tensor y, OptionalTensor slots, OptionalTensor out_slots,
-                OptionalTensor seed);
+// What every kind of step takes besides its inputs.
+struct StepTargets {
+  StateTensors pool;
+  OptionalTensor y, slots, out_slots, seed;
+};
 
-// The same for unchecked arguments: false, with nothing done, unless `layer_step` has had their like on this thread.
-bool repeat_layer_step(std::vector<Tensor> tensors, int64_t headdim, int64_t ngroups, int64_t num_angles, bool is_mimo,
-                       bool has_norm, bool softplus_rate, double B_eps, double C_eps, double norm_eps, double A_floor,
-                       Tensor angle, Tensor ssm, Tensor k, Tensor v, Tensor y, OptionalTensor slots,
-                       OptionalTensor out_slots, OptionalTensor seed);
+// Whether Python has checked this call or, on this thread, one like it: with the same integer settings, the same dtype,
+// device and shape of each tensor, and the same strides of those that it writes.
+bool is_known(bool is_checked, std::initializer_list<int64_t> settings, const std::vector<Tensor>& tensors,
+              const StepTargets& targets);
+
+// `params` lacks only the pool and the tensors that index it.
+void launch_step(step::StepParams params, const StepTargets& targets);
 
 }  // namespace mamba3::bindings
