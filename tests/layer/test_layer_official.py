@@ -1,12 +1,11 @@
 """The operators under the official names, and `kernelize`."""
 
 import inspect
-from pathlib import Path
 
 import pytest
 import torch
 from kernels import LocalLayerRepository, Mode, kernelize, use_kernel_forward_from_hub, use_kernel_mapping
-from support import CPU, HOPPER, assert_close, exact, m3, make_call, named_state, on, outputs, without
+from support import CPU, HOPPER, VARIANT, assert_close, exact, m3, make_call, named_state, on, outputs, without
 from support.layer import assert_results, exact_results, make_input, make_layer, results_of
 from torch import nn
 
@@ -115,7 +114,7 @@ class Foreign(nn.Module):
 @on(CPU, HOPPER)
 def test_kernelize_replaces_the_forward(target):
     layer = make_layer(target, rank=2, is_outproj_norm=True)
-    repository = LocalLayerRepository(Path(inspect.getfile(m3)).parents[2], layer_name="Mamba3")
+    repository = LocalLayerRepository(VARIANT, layer_name="Mamba3")
     with use_kernel_mapping({"Mamba3": {target.device: repository}}, inherit_mapping=False):
         module = kernelize(Foreign(layer), mode=Mode.TRAINING | Mode.TORCH_COMPILE, use_fallback=False)
     u, dy = make_input(layer, 2, 20), make_input(layer, 2, 20)

@@ -129,7 +129,7 @@ def test_mistakes(op, changes, message):
 
 def test_the_layer_classes_refuse_what_they_cannot_honour():
     inner, split = inner_call("cpu"), split_call("cpu")
-    with pytest.raises(ValueError, match="seq_idx: this operator does not support it"):
+    with pytest.raises(ValueError, match="seq_idx: the Mamba-1 scan cannot keep packed documents apart"):
         m3.layers.mamba_inner_fn()(inner["x"], **without(inner, "x"), seq_idx=seq_idx_of([[11], [11]], "cpu"))
     with pytest.raises(ValueError, match="state_dtype: this operator does not support it"):
         m3.layers.mamba_split_conv1d_scan_combined()(split["x"], **without(split, "x"), state_dtype=torch.bfloat16)

@@ -14,7 +14,8 @@ def parameters(function):
     """Without annotations, whose spelling depends on the version of Python."""
     signature = inspect.signature(function)
     bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
-    return str(inspect.Signature(bare))
+    # layers.causal_conv1d_fn shows this one only beside a transformers that has it.
+    return str(inspect.Signature(bare)).replace("dilation=1, **kwargs", "**kwargs")
 
 
 def is_ours(value):

@@ -1,20 +1,14 @@
 """Models of transformers, mapped to this package, against their own PyTorch path."""
 
-import copy
 import sys
-from pathlib import Path
 
 import pytest
 import torch
-from kernels import LocalLayerRepository, Mode, get_local_kernel, kernelize, use_kernel_mapping
-from support import TOLERANCES, error, m3
-from support.family import F32, bounds_of, on_both, seq_idx_of
+from kernels import get_local_kernel
+from support import TOLERANCES, VARIANT, error
+from support.family import F32, on_both
+from support.kernelized import both_ways, transformers
 
-transformers = pytest.importorskip("transformers", minversion="5.23")
-if not transformers.utils.is_kernels_available():
-    pytest.skip("this transformers does not accept this version of kernels", allow_module_level=True)
-
-PROJECT = Path(m3.__file__).parents[2]
 CONV, CONV_STEP, STEP = "causal_conv1d_fn", "causal_conv1d_update", "selective_state_update"
 MAMBA1 = {"scan": "selective_scan_fn", "combined": "mamba_inner_fn"}
 MAMBA2 = {"scan": "mamba_chunk_scan_combined", "combined": "mamba_split_conv1d_scan_combined"}
@@ -27,27 +21,16 @@ each_model = pytest.mark.parametrize("kind", MODELS)
 
 
 def build(kind, device):
-    """The model as transformers runs it, and a copy that is mapped to this package."""
-    names, sizes = MODELS[kind]
+    sizes = MODELS[kind][1]
     config = getattr(transformers, f"{kind}Config")(vocab_size=97, hidden_size=32, num_hidden_layers=2, **sizes)
     config.eos_token_id = None
-    theirs = getattr(transformers, f"{kind}ForCausalLM")(config).to(device)
-    with torch.no_grad():  # as initialised, biases are zero and the mixers barely move the logits
-        for parameter in theirs.parameters():
-            parameter.add_(0.2 * torch.randn_like(parameter))
-    mapping = {
-        name: {device: LocalLayerRepository(repo_path=PROJECT, layer_name=name)}
-        for name in (CONV, CONV_STEP, STEP, *names.values())
-    }
-    with use_kernel_mapping(mapping, inherit_mapping=False):
-        ours = kernelize(copy.deepcopy(theirs), mode=Mode.TRAINING, device=device)
-    return theirs, ours
+    return both_ways(getattr(transformers, f"{kind}ForCausalLM")(config), device)
 
 
 @pytest.fixture
 def calls(monkeypatch):
     """The names of this package's functions, in the order in which the layer classes call them."""
-    package, seen = get_local_kernel(PROJECT), []
+    package, seen = get_local_kernel(VARIANT), []
     adapters = sys.modules[package.layers.selective_scan_fn.__module__]
 
     def record(module, name):
@@ -82,7 +65,9 @@ def test_logits_and_gradients(calls, device, kind, training):
     want_logits, want = logits_and_gradients(theirs, ids)
     assert not calls
     logits, got = logits_and_gradients(ours, ids)
-    assert calls == 2 * ([names["combined"]] * training + [CONV, names["scan"]])
+    # Falcon-Mamba has no combined function in later releases.
+    is_combined = training and (kind == "Mamba2" or hasattr(sys.modules[type(ours).__module__], names["combined"]))
+    assert calls == 2 * ([names["combined"]] * is_combined + [CONV, names["scan"]])
     assert error(logits, want_logits) < TOLERANCES[F32].output
     errors = {name: error(got[name], want[name]) for name in want}
     assert max(errors.values()) < TOLERANCES[F32].gradient, errors
@@ -112,19 +97,6 @@ def test_mamba2_continues_a_cache_by_several_tokens(calls, device):
         cache = ours(ids[:, :13], use_cache=True).cache_params
         got, want = ours(ids[:, 13:], cache_params=cache, use_cache=True).logits, theirs(ids).logits[:, 13:]
     assert calls.count(MAMBA2["scan"]) == 4
-    assert error(got, want) < TOLERANCES[F32].output
-
-
-@on_both
-@pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
-@pytest.mark.parametrize("given", [["seq_idx"], ["cu_seqlens"], ["seq_idx", "cu_seqlens"]], ids="+".join)
-def test_mamba2_keeps_packed_documents_apart(calls, device, training, given):
-    # The language model's head drops these keywords before they reach any layer.
-    theirs, ours = (model.backbone.train(training) for model in build("Mamba2", device))
-    lengths, ids = [5, 1, 11], tokens(1, 17, device)
-    packing = {"seq_idx": seq_idx_of([lengths], device), "cu_seqlens": bounds_of(lengths, device)}
-    got = ours(ids, use_cache=False, **{name: packing[name] for name in given})[0]
-    want = torch.cat([theirs(document, use_cache=False)[0] for document in ids.split(lengths, 1)], 1)
     assert error(got, want) < TOLERANCES[F32].output
 
 

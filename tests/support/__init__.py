@@ -30,7 +30,7 @@ from .evaluation import (
     outputs,
     random_cotangents,
 )
-from .package import PROJECT, TESTS, m3
+from .package import PROJECT, TESTS, VARIANT, m3
 from .scan import cancelled_gradients, check_backward, check_forward
 from .targets import CPU, CUDA_TORCH, HOPPER, KERNELS, PORTABLE, PORTABLE_FLOAT32, Target, on, siso_and_mimo
 
@@ -48,6 +48,7 @@ __all__ = [
     "TESTS",
     "TOKEN_AXIS",
     "TOLERANCES",
+    "VARIANT",
     "Target",
     "assert_close",
     "assert_equal",

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes, is_in_torch_dis
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+assert_on_device = torch._assert_async
 below_autograd = torch._C._AutoDispatchBelowAutograd
 below_version_counting = torch._C._AutoDispatchBelowADInplaceOrView
 bump_versions = torch._C._increment_version

@@ -4,6 +4,8 @@
 A model passes all the keywords of its `forward` along, and most of those are meant for other layers.
 """
 
+import importlib.metadata
+import inspect
 import math
 from collections.abc import Sequence
 from typing import Any, Optional
@@ -11,10 +13,10 @@ from typing import Any, Optional
 from torch import Tensor, nn
 
 from .. import _combined, _conv, _mamba2, _selective
-from .._core.checks import check_cu_seqlens
-from .._core.documents import number_documents
+from .._core.checks import check_axes
+from ._packing import convolution_seq_idx, packing_of, refuse_packing
 
-_PACKING = ("seq_idx", "cu_seqlens")
+_FIRST_TRANSFORMERS_WITH_DILATION = (5, 26)
 
 
 def _options(keywords: dict[str, Any], taken: Sequence[str], refused: Sequence[str] = ()) -> dict[str, Any]:
@@ -33,14 +35,34 @@ class causal_conv1d_fn(nn.Module):
         weight: Tensor,
         bias: Optional[Tensor] = None,
         activation: Optional[str] = None,
+        dilation: int = 1,
         **kwargs: Any,
     ) -> Any:
-        options = _options(kwargs, ("seq_idx", "initial_states", "return_final_states", "final_states_out"))
-        if kwargs.get("cu_seqlens") is not None:
-            (batch, _, seqlen), device = hidden_states.shape, hidden_states.device
-            check_cu_seqlens(kwargs["cu_seqlens"], batch, device)
-            options["seq_idx"] = number_documents(kwargs.get("seq_idx"), kwargs["cu_seqlens"], (batch, seqlen), device)
-        return _conv.causal_conv1d_fn(hidden_states, weight, bias, activation=activation, **options)
+        check_axes("x", hidden_states, "B, C, L")
+        seq_idx = convolution_seq_idx(kwargs, (hidden_states.shape[0], hidden_states.shape[2]), hidden_states.device)
+        states = _options(kwargs, ("initial_states", "return_final_states", "final_states_out"))
+        if dilation == 1:
+            return _conv.causal_conv1d_fn(hidden_states, weight, bias, seq_idx, activation=activation, **states)
+        for name, value in states.items():
+            if value is not None and value is not False:
+                raise ValueError(f"{name}: expected a dilation of 1 beside it, got {dilation!r}")
+        return _conv.dilated_causal_conv1d(hidden_states, weight, bias, seq_idx, activation, dilation)
+
+
+def _transformers_has_dilation() -> bool:
+    try:
+        major, minor = importlib.metadata.version("transformers").split(".")[:2]
+    except importlib.metadata.PackageNotFoundError:
+        return False
+    return (int(major), int(minor)) >= _FIRST_TRANSFORMERS_WITH_DILATION
+
+
+if not _transformers_has_dilation():
+    # `kernelize` counts the parameters, so this one must seem to be among the keywords, where it works all the same.
+    _signature = inspect.signature(causal_conv1d_fn.forward)
+    causal_conv1d_fn.forward.__signature__ = _signature.replace(  # type: ignore[attr-defined]
+        parameters=[parameter for name, parameter in _signature.parameters.items() if name != "dilation"]
+    )
 
 
 class causal_conv1d_update(nn.Module):
@@ -76,7 +98,9 @@ class selective_scan_fn(nn.Module):
         use_associative_scan: bool = False,
         **kwargs: Any,
     ) -> Any:
-        options = _options(kwargs, ("initial_state",), _PACKING)
+        check_axes("u", hidden_states, "batch, dim, L")
+        refuse_packing(kwargs, (hidden_states.shape[0], hidden_states.shape[2]), hidden_states.device)
+        options = _options(kwargs, ("initial_state",))
         return _selective.selective_scan_fn(
             hidden_states, dt, A, B, C, D, z, delta_bias, delta_softplus, return_last_state, **options
         )
@@ -129,6 +153,8 @@ class mamba_inner_fn(nn.Module):
         b_c_dt_rms_eps: float = 1e-6,
         **kwargs: Any,
     ) -> Tensor:
+        check_axes("xz", xz, "batch, 2 dim, L")
+        refuse_packing(kwargs, (xz.shape[0], xz.shape[2]), xz.device)
         if dt_rms_weight is not None:  # Falcon-Mamba's is all ones, and as wide as the mixer instead of the rank
             dt_rms_weight = dt_rms_weight[: delta_proj_weight.shape[1]]
         return _combined.mamba_inner_fn(
@@ -149,7 +175,7 @@ class mamba_inner_fn(nn.Module):
             c_rms_weight=c_rms_weight,
             dt_rms_weight=dt_rms_weight,
             b_c_dt_rms_eps=b_c_dt_rms_eps,
-            **_options(kwargs, ("B_proj_bias", "C_proj_bias", "checkpoint_lvl"), _PACKING),
+            **_options(kwargs, ("B_proj_bias", "C_proj_bias", "checkpoint_lvl")),
         )
 
 
@@ -172,6 +198,7 @@ class mamba_chunk_scan_combined(nn.Module):
         return_final_states: bool = False,
         **kwargs: Any,
     ) -> Any:
+        check_axes("x", hidden_states, "B, S, H, P")
         return _mamba2.mamba_chunk_scan_combined(
             hidden_states,
             dt,
@@ -185,7 +212,8 @@ class mamba_chunk_scan_combined(nn.Module):
             dt_softplus=dt_softplus,
             dt_limit=dt_limit,
             return_final_states=return_final_states,
-            **_options(kwargs, ("z", "return_varlen_states", *_PACKING), ("state_dtype",)),
+            **packing_of(kwargs, (hidden_states.shape[0], hidden_states.shape[1]), hidden_states.device),
+            **_options(kwargs, ("z", "return_varlen_states"), ("state_dtype",)),
         )
 
 
@@ -214,6 +242,7 @@ class mamba_split_conv1d_scan_combined(nn.Module):
         norm_before_gate: bool = True,
         **kwargs: Any,
     ) -> Any:
+        check_axes("zxbcdt", zxbcdt, "B, S, 2 H P + 2 G N + H")
         return _combined.mamba_split_conv1d_scan_combined(
             zxbcdt,
             conv1d_weight,
@@ -233,5 +262,6 @@ class mamba_split_conv1d_scan_combined(nn.Module):
             headdim=headdim,
             ngroups=ngroups,
             norm_before_gate=norm_before_gate,
-            **_options(kwargs, _PACKING, ("state_dtype",)),
+            **packing_of(kwargs, (zxbcdt.shape[0], zxbcdt.shape[1]), zxbcdt.device),
+            **_options(kwargs, (), ("state_dtype",)),
         )
