@@ -1,6 +1,7 @@
 """Installing with pip, and what wheels and the source distribution hold."""
 
 import json
+import shutil
 import sys
 import tarfile
 import zipfile
@@ -8,23 +9,40 @@ from pathlib import Path
 
 import pytest
 import torch
-from miniature import BARE_FILES, REPOSITORY, python, write
+from miniature import BARE_FILES, REPOSITORY, edit, python, write
+from support import m3
 
 pytest.importorskip("hatchling")
 
 from tools import dist
 from tools.builder.project import Project, read_toml
 
+OFFLINE = ["--no-build-isolation", "--no-deps", "--no-index", "--no-compile"]
+
 
 def test_pip_without_nvcc_installs_the_cpu_variant_and_says_so(tmp_path):
-    offline = ["--no-build-isolation", "--no-deps", "--no-index", "--no-compile"]
-    output = python("-m", "pip", "install", "-v", *offline, "--target", tmp_path, ".", CUDA_HOME=tmp_path)
+    output = python("-m", "pip", "install", "-v", *OFFLINE, "--target", tmp_path, ".", CUDA_HOME=tmp_path)
     assert "only the CPU variant is built" in output
     if not (REPOSITORY / "PKG-INFO").exists():
         assert output.partition("Successfully installed")[2].split()[0].endswith("+cpu")
 
     script = "import first_use, mamba3; first_use.check(mamba3)"
     assert f"It runs from {tmp_path}/mamba3/" in python("-c", script, cwd=tmp_path, PYTHONPATH=Path(__file__).parent)
+
+
+def test_an_editable_install_follows_the_checkout(tmp_path):
+    settings = (REPOSITORY / "pyproject.toml").read_text().partition("[project]")[0]
+    checkout = write(tmp_path / "with space", BARE_FILES)
+    write(checkout, {"pyproject.toml": settings + '[project]\nname = "tiny"\nversion = "1.0"\n'})
+    shutil.copytree(REPOSITORY / "tools", checkout / "tools")
+    python("-m", "pip", "install", *OFFLINE, "--target", tmp_path / "site", "--editable", checkout)
+
+    package = checkout / "torch-ext/tiny"
+    edit(package / "__init__.py", "ANSWER = 41", "from .added import ANSWER")
+    write(package, {"added.py": "from ._ops import ops\n\nANSWER = 42\n"})
+    output = python("-c", "import tiny; print(tiny.ANSWER, tiny.__file__)", cwd=tmp_path / "site")
+    assert f"42 {package / '__init__.py'}" in output
+    assert not [*package.glob("_ops.py"), *package.glob("*.so")]
 
 
 def test_the_source_distribution_holds_what_a_build_reads(tmp_path, monkeypatch):
@@ -38,8 +56,9 @@ def test_the_source_distribution_holds_what_a_build_reads(tmp_path, monkeypatch)
     assert not [name for name in held if name.endswith((".so", ".o", ".pyc"))]
 
 
-def test_the_wheel_and_the_hub_agree_on_the_version():
+def test_the_package_the_wheel_and_the_hub_agree_on_the_version():
     version = read_toml(REPOSITORY / "pyproject.toml")["project"]["version"]
+    assert m3.__version__ == version
     assert int(version.split(".")[0]) == Project.open(REPOSITORY).version
 
 

@@ -25,6 +25,8 @@ from ._selective import (
 )
 from ._state import State, allocate_state
 
+__version__ = "1.0.0"
+
 __all__ = [
     "Gradients",
     "Mamba3",
