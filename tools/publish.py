@@ -34,10 +34,10 @@ def check(project: Project, repo_id: str) -> None:
 
 
 def render_card(project: Project, repo_id: str, package: ModuleType, has_benchmark: bool) -> str:
-    """CARD.md, with the variables that kernel-builder gives it."""
+    """CARD.md, with the variables and the settings that kernel-builder gives it."""
     layers = vars(package.layers) if "layers" in package.__all__ else {}
     template = jinja2.Template(
-        (project.root / "CARD.md").read_text(), undefined=jinja2.StrictUndefined, keep_trailing_newline=True
+        (project.root / "CARD.md").read_text(), undefined=jinja2.StrictUndefined, trim_blocks=True
     )
     return template.render(
         repo_id=repo_id,

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jinja2
 import pytest
 from huggingface_hub import HfApi, constants
 from miniature import BARE_FILES, REPOSITORY, build_bare_release, edit, python, run, write
@@ -63,10 +64,19 @@ def test_the_package_runs_from_an_empty_cache(hub, tmp_path):
     assert f"It runs from {tmp_path}/hub/" in output
 
 
+@pytest.mark.parametrize("layers", [None, ["One", "Two"]])
+def test_the_card_keeps_its_paragraphs_under_kernel_builders_renderer(layers):
+    """It sets trim_blocks, and finds no layers in a package that imports its classes."""
+    template = jinja2.Template((REPOSITORY / "CARD.md").read_text(), trim_blocks=True)
+    card = template.render(repo_id=REPO, version=1, functions=["forward", "step"], layers=layers, has_benchmark=True)
+    listed = "For `kernelize`: `One`, `Two`.\n\n" if layers else ""
+    assert f"## Contents\n\n`forward`, `step`.\n\n{listed}## Benchmark\n" in card
+
+
 def test_a_killed_upload_leaves_the_last_release_loadable(hub, project, tmp_path):
     environment = hub.environment(tmp_path / "publisher")
     assert TOKEN not in run("publish", project, "--repo", REPO, **environment)
-    assert hub.files("v1")["README.md"] == hub.files("main")["README.md"] == f"{REPO} has ANSWER\n".encode()
+    assert hub.files("v1")["README.md"] == hub.files("main")["README.md"] == f"{REPO} has ANSWER".encode()
     assert [path for path in hub.files("v1") if path.startswith("benchmarks/")] == ["benchmarks/benchmark.py"]
 
     edit(project / "torch-ext/tiny/__init__.py", "41", "42")
