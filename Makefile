@@ -17,7 +17,7 @@ LOCAL = LOCAL_KERNELS='org/mamba3=$(CURDIR)/$(if $(and $(HAS_GPU),$(CUDA_VARIANT
 # Without a GPU nothing could run the CUDA variant, and it takes minutes to compile.
 RUNNABLE = $(if $(HAS_GPU),,--backend cpu)
 
-.PHONY: environment build runnable test test-built demo lint time-build release dist publish rename clean
+.PHONY: environment build runnable test test-built test-hub test-newer demo lint time-build release dist publish rename clean
 
 build: environment
 	$(PYTHON) -m tools.builder $(BUILD_FLAGS)
@@ -31,6 +31,19 @@ test: runnable
 # Building first would replace the variants of a release.
 test-built: environment
 	$(LOCAL) $(PYTHON) -m pytest $(TEST_FLAGS)
+
+# Like test-built, but as kernel-builder runs the kernels_ci tests.
+test-hub: environment
+	$(PYTHON) -m tools.hub_tests $(CPU_VARIANT) $(TEST_FLAGS)
+
+# The newer transformers and kernels, beside a torch that is built for CUDA and sees no GPU, as in the workflows.
+NEWER := .cache/newer
+IN_NEWER = CUDA_VISIBLE_DEVICES= LOCAL_KERNELS='org/mamba3=$(CURDIR)/$(CPU_VARIANT)' $(NEWER)/bin/python
+LOADER_TESTS = $(shell grep -rlE '^from kernels |^from support.kernelized |importorskip."transformers' tests \
+  --include='test_*.py' --exclude-dir=tools) tests/tools/test_publish.py::test_the_package_runs_from_an_empty_cache
+test-newer: runnable $(NEWER)/installed
+	$(IN_NEWER) -c 'import torch, transformers; assert torch.version.cuda and transformers.utils.is_kernels_available()'
+	$(IN_NEWER) -m pytest $(LOADER_TESTS) $(TEST_FLAGS)
 
 demo: runnable
 	$(LOCAL) $(PYTHON) examples/demo.py
@@ -78,4 +91,10 @@ environment: $(ENVIRONMENT)
 .venv/installed: tools/requirements.txt
 	test -x .venv/bin/python || python3 -m venv .venv
 	.venv/bin/python -m pip install --disable-pip-version-check --quiet '$(TORCH)' -r $<
+	touch $@
+
+$(NEWER)/installed: tools/requirements.txt tools/requirements-newer.txt
+	test -x $(NEWER)/bin/python || python3 -m venv $(NEWER)
+	$(NEWER)/bin/python -m pip install --disable-pip-version-check --quiet --no-compile torch==2.14.1 -r $<
+	$(NEWER)/bin/python -m pip install --disable-pip-version-check --quiet --no-compile -r tools/requirements-newer.txt
 	touch $@

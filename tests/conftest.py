@@ -13,6 +13,19 @@ def pytest_addoption(pluginmanager):
     pluginmanager.register(reporting)
 
 
+def pytest_configure(config):
+    # Here, because kernel-builder runs a copy of the tests without pyproject.toml.
+    config.addinivalue_line("markers", "gpu: needs a CUDA device and the CUDA variant")
+    config.addinivalue_line("markers", "kernels_ci: the subset of about a minute that the kernel Hub's CI runs")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """That subset has only torch, kernels and pytest. A file with no test in it may import whatever it likes."""
+    if config.option.markexpr == "kernels_ci" and collection_path.match("test_*.py"):
+        return "kernels_ci" not in collection_path.read_text() or None
+    return None
+
+
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in items:

@@ -57,9 +57,10 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { torch: "2.10", python: "3.12", kernels: "0.18" }
-          - { torch: "2.13", python: "3.11", kernels: "0.19" }
-          - { torch: "2.14", python: "3.11", kernels: "0.19" }
+          - { torch: "2.10", python: "3.12", newer: false }
+          - { torch: "2.13", python: "3.11", newer: false }
+          - { torch: "2.14", python: "3.11", newer: true }
+          - { torch: "2.16", python: "3.12", newer: true }
     steps:
       - uses: actions/checkout@v7
       - uses: actions/setup-python@v7
@@ -70,5 +71,7 @@ jobs:
           name: checked-cpu-variant
           path: build/
       - run: make environment TORCH='torch==${{ matrix.torch }}.*'
-      - run: .venv/bin/python -m pip install 'kernels==${{ matrix.kernels }}.*'
+      - if: matrix.newer
+        run: .venv/bin/python -m pip install -r tools/requirements-newer.txt
       - run: make test-built
+      - run: make test-hub

@@ -18,7 +18,7 @@ jobs:
     runs-on: [self-hosted, linux, gpu]
     strategy:
       matrix:
-        torch: ["2.10", "2.14"] # PyPI builds the first for CUDA 12 and the second for CUDA 13
+        torch: ["2.10", "2.14", "2.16"] # PyPI builds 2.10 for CUDA 12 and 2.14 for CUDA 13
     steps:
       - uses: actions/checkout@v7
       - uses: actions/setup-python@v7
