@@ -39,8 +39,6 @@ def differences(got, want, where):
 
 @pytest.mark.parametrize("reader", RECORDED)
 def test_stored_files_give_the_recorded_results(reader, found):
-    if "Unsupported global: GLOBAL mamba3." in found[reader]:
-        pytest.xfail("weights_only needs the released `__module__` of Mamba3, Mamba3LM, their parts and their results")
     if isinstance(found[reader], str):
         pytest.fail(found[reader], pytrace=False)
     assert not list(differences(found[reader], RECORDED[reader], reader))

@@ -69,8 +69,8 @@ def test_under_a_dispatch_mode(target):
 
 def operator_arguments(call):
     required = [call.pop(name) for name in ("q", "k", "v", "adt", "dt", "trap")]
-    inputs, options = m3._scan.call.prepare_inputs(*required, **without(call, "initial_state", "cu_seqlens"))
-    return (*m3._scan.packing.pack(inputs, call["initial_state"]), call["cu_seqlens"]), options
+    inputs, options, _ = m3._scan.inputs.check_inputs("forward", required, without(call, "initial_state", "cu_seqlens"))
+    return (*m3._scan.call.pack([*inputs, *(call["initial_state"] or ())]), call["cu_seqlens"]), options
 
 
 def assert_passes_opcheck(operator, *arguments):

@@ -107,7 +107,7 @@ def test_settings(op, setting, phrases, call):
 
 @every_op
 def test_an_unknown_option(op, call):
-    with refused(TypeError, "Q_bias"):
+    with refused(TypeError, f"{op}() got an unexpected keyword argument 'Q_bias'"):
         run(op, call, Q_bias=call["q_bias"])
 
 

@@ -10,12 +10,11 @@ from ._mamba2 import mamba_chunk_scan_combined, mamba_chunk_scan_reference
 from ._mix_streams import mix_streams, mix_streams_reference
 from ._model.lm import Mamba3LM
 from ._norm import rms_norm, rms_norm_reference
-from ._scan.api import Gradients, backward, forward
+from ._scan.api import Gradients, backward, forward, prefill
 from ._scan.decode import step
 from ._scan.official import mamba3_mimo, mamba3_siso_combined
 from ._scan.phase import cumulative_angles
 from ._scan.plan import Plan, dispatch
-from ._scan.prefill import prefill
 from ._scan.reference import reference
 from ._selective import (
     selective_scan_fn,

@@ -1,5 +1,6 @@
 """Mixing the residual streams of hyper-connections."""
 
+from collections.abc import Sequence
 from typing import Any, Optional
 
 import torch
@@ -14,7 +15,8 @@ from ._core.checks import (
     check_tensor,
     parameter_dtypes,
 )
-from ._core.device import kernels_serve, refuse_second_derivative
+from ._core.device import kernels_serve
+from ._core.operators import differentiable, gradient
 from ._ops import add_op_namespace_prefix, ops
 
 MAX_STREAMS = 8
@@ -35,7 +37,7 @@ def mix_streams(h: Tensor, x: Tensor, out_dtype: Optional[torch.dtype] = None) -
     h = h.to(real)
     if kernels_serve(x):
         # No kernel goes from one 16-bit type to the other.
-        return ops.mix_streams(h, x, out_dtype if x.dtype in (real, out_dtype) else real).to(out_dtype)
+        return _mix(h, x, out_dtype if x.dtype in (real, out_dtype) else real).to(out_dtype)
     # Not a matrix product, which autocast and TF32 would round.
     columns, streams = h.unsqueeze(4).unbind(3), x.to(real).unsqueeze(2).unbind(3)
     y = columns[0] * streams[0]
@@ -73,11 +75,10 @@ def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.save_for_backward(*inputs[:2])
 
 
-def _differentiate(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
-    wants_dh, wants_dx, _ = ctx.needs_input_grad
-    gradients = ops.mix_streams_backward(dy, *ctx.saved_tensors, wants_dh, wants_dx)
-    return gradients[0] if wants_dh else None, gradients[-1] if wants_dx else None, None
+def _differentiate(ctx: Any, doutputs: Sequence[Tensor], needed: Sequence[bool]) -> list[Optional[Tensor]]:
+    gradients = iter(_mix_backward(*doutputs, *ctx.saved_tensors, *needed))
+    return [next(gradients) if is_needed else None for is_needed in needed]
 
 
-torch.library.register_autograd(add_op_namespace_prefix("mix_streams"), _differentiate, setup_context=_save_inputs)
-torch.library.register_autograd(add_op_namespace_prefix("mix_streams_backward"), refuse_second_derivative)
+_mix = differentiable(ops.mix_streams.default, _save_inputs, _differentiate)
+_mix_backward = gradient(ops.mix_streams_backward.default)

@@ -3,9 +3,9 @@
 import sys
 
 from ._context import scan as context_scan
-from ._layer import parallel
+from ._layer import module, parallel
 from ._model import blocks, config, generate, lm
-from ._scan import api, decode, official, phase, plan, prefill, reference
+from ._scan import api, decode, official, phase, plan, reference
 
 _MOVED = {
     "_decode": decode,
@@ -17,13 +17,21 @@ _MOVED = {
     "_parallel_layer": parallel,
     "_phase": phase,
     "_plan": plan,
-    "_prefill": prefill,
+    "_prefill": api,
     "_reference": reference,
 }
 sys.modules.update({f"{__package__}.{name}": module for name, module in _MOVED.items()})
 
 # Loading with `weights_only` compares a class's module with the stored name, letter for letter.
-api.Gradients.__module__ = f"{__package__}._scan"
-plan.Plan.__module__ = f"{__package__}._plan"
-generate.Generated.__module__ = f"{__package__}._model_generation"
-lm.Scores.__module__ = f"{__package__}._model"
+_STORED_IN: dict[str, list[type]] = {
+    "_layer": [module.Mamba3, module.NormWeight],
+    "_model": [lm.Mamba3LM, lm.Scores],
+    "_model_blocks": [blocks.AddNorm, blocks.Backbone, blocks.Block, blocks.GatedMLP],
+    "_model_config": [config.Config],
+    "_model_generation": [generate.Generated],
+    "_plan": [plan.Plan],
+    "_scan": [api.Gradients],
+}
+for _name, _classes in _STORED_IN.items():
+    for _class in _classes:
+        _class.__module__ = f"{__package__}.{_name}"

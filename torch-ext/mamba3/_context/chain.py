@@ -10,9 +10,9 @@ from typing import NamedTuple, Optional
 import torch
 from torch import Tensor
 
-from .._scan.call import Inputs
-from .._scan.chunked import _rotate
+from .._scan.chunked import rotate
 from .._scan.chunks import scan_chunks
+from .._scan.inputs import Inputs
 from .._scan.phase import wrap_phase
 from .._state import State
 
@@ -43,8 +43,8 @@ def leaving_states(slices: Summary, mimo_v: Optional[Tensor], interleaved: bool)
     phase = slices.angle.double().cumsum(0)
     turn = phase - slices.angle
     cos, sin = turn.cos().to(real), turn.sin().to(real)
-    ssm = _rotate(slices.ssm, cos.unsqueeze(3), sin.unsqueeze(3), interleaved)
-    k = _rotate(slices.k, cos.unsqueeze(2), sin.unsqueeze(2), interleaved)
+    ssm = rotate(slices.ssm, cos.unsqueeze(3), sin.unsqueeze(3), interleaved)
+    k = rotate(slices.k, cos.unsqueeze(2), sin.unsqueeze(2), interleaved)
 
     last_with_tokens = torch.where(slices.has_tokens > 0, order, 0).cummax(0).values
     k, v = k[last_with_tokens], slices.v[last_with_tokens]

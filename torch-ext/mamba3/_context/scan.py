@@ -9,32 +9,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .._core.checks import INDEX_DTYPES, check_chunk_size, check_tensor
+from .._core.checks import INDEX_DTYPES, check_tensor, check_untransformed
 from .._core.documents import keep_where, sequence_of
-from .._ops import ops
-from .._scan.api import path_for, run_forward
-from .._scan.call import Inputs, Options, count_sequences, output_layout, prepare_inputs, prepare_state
-from .._scan.kernel_path import route_for
-from .._scan.packing import INPUT_COUNT, STATE_COUNT, mask_of, pack, spread, zero_state
+from .._core.internals import never_compiled
+from .._scan.call import INPUT_COUNT, STATE_COUNT, Call, make_call
+from .._scan.inputs import Inputs, check_inputs, output_layout, sizes_of
+from .._scan.paths import path_of
+from .._scan.sizes import zero_state
 from .._state import State
 from .chain import Summary, leaving_states, summarise
 
 
-class _Call(NamedTuple):
-    group: dist.ProcessGroup | None
-    path: str
-    options: Options
-    chunk_size: int | None
-
-
-@torch.compiler.disable
+@never_compiled
 def context_parallel(
     q: Tensor,
     k: Tensor,
@@ -63,15 +56,13 @@ def context_parallel(
         cu_seqlens: (n + 1,) bounds of documents in the whole sequence, the same on every rank, with B = 1.
         seq_idx: (B, S) for this rank's tokens. A document starts wherever it changes.
     """
-    inputs, settings = prepare_inputs(q, k, v, adt, dt, trap, **options)
-    check_chunk_size(chunk_size)
-    count_sequences(inputs, cu_seqlens)
+    inputs, settings, _ = check_inputs("context_parallel", (q, k, v, adt, dt, trap), options, cu_seqlens)
     if seq_idx is not None:
         check_tensor("seq_idx", seq_idx, INDEX_DTYPES, v.device, ("B, S", tuple(v.shape[:2])))
     if (cu_seqlens is not None or seq_idx is not None) and (initial_state is not None or return_state):
         raise ValueError("initial_state, return_state: across ranks, they cannot be used with cu_seqlens or seq_idx")
-    initial = None if initial_state is None else prepare_state("initial_state", initial_state, inputs, v.shape[0])
-    call = _Call(group, path_for("forward", inputs, path), settings, chunk_size)
+    call = make_call("forward", inputs, settings, sizes_of(inputs, None), None, initial_state, chunk_size, path)
+    check_untransformed("context_parallel", *call.fields())
     if not (dist.is_available() and dist.is_initialized()):
         raise RuntimeError("context_parallel: call torch.distributed.init_process_group first")
     if dist.get_rank(group) < 0:
@@ -87,7 +78,9 @@ def context_parallel(
         # A total decay forgets the document before, so one state per row crosses however many documents there are.
         inputs = inputs._replace(adt=adt.masked_fill(is_start.unsqueeze(1), -math.inf))
 
-    y, *state = _AcrossRanks.apply(call, *inputs, *(initial or [None] * STATE_COUNT))
+    y, *state = _AcrossRanks.apply(
+        call._replace(inputs=None, state=None), group, *inputs, *(call.state or [None] * STATE_COUNT)
+    )
     y = y if is_owned is None else keep_where(is_owned, y)
     return (y, State(*state)) if return_state else y
 
@@ -119,27 +112,27 @@ def _starts_by_index(seq_idx: Tensor, group: dist.ProcessGroup | None) -> Tensor
 
 
 class _AcrossRanks(torch.autograd.Function):
-    """Takes the fields of `Inputs` and then those of the initial state, with None for the absent ones."""
+    """Takes a `Call` without its tensors, the group, and the fields of `Inputs` and of the initial state."""
 
     @staticmethod
-    def forward(ctx: Any, call: _Call, *fields: Any) -> tuple[Tensor, ...]:
-        rank, inputs = dist.get_rank(call.group), Inputs(*fields[:INPUT_COUNT])
+    def forward(ctx: Any, call: Call, group: dist.ProcessGroup | None, *fields: Any) -> tuple[Tensor, ...]:
+        rank, inputs = dist.get_rank(group), Inputs(*fields[:INPUT_COUNT])
         entering = State(*fields[INPUT_COUNT:]) if rank == 0 and fields[INPUT_COUNT] is not None else None
 
-        if rank == dist.get_world_size(call.group) - 1:
-            own: Any = zero_state(inputs, inputs.v.shape[0])  # no rank reads it
+        if rank == dist.get_world_size(group) - 1:
+            own: Any = zero_state(call.sizes)  # no rank reads it
         else:
             bare = inputs._replace(q_bias=None, z=None, mimo_z=None, D=None, norm_weight=None)
-            _, own = run_forward(call.path, bare, call.options, entering, None, True, call.chunk_size)
-        slices = _gather(summarise(inputs, own), call.group)
+            _, own = path_of(call).forward(call._replace(inputs=bare, state=entering), True)
+        slices = _gather(summarise(inputs, own), group)
         if rank > 0:
             earlier = Summary(*[part[:rank] for part in slices])
             leaving = leaving_states(earlier, inputs.mimo_v, call.options.interleaved)
             entering = State(*[part[-1].clone() for part in leaving])
 
-        y, final = run_forward(call.path, inputs, call.options, entering, None, True, call.chunk_size)
+        y, final = path_of(call).forward(call._replace(inputs=inputs, state=entering), True)
         assert final is not None
-        ctx.call = call
+        ctx.call, ctx.group = call, group
         ctx.save_for_backward(*inputs, *(entering or [None] * STATE_COUNT), *final, *slices)
         ctx.set_materialize_grads(False)
         return y, *final
@@ -147,26 +140,27 @@ class _AcrossRanks(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor | None, *dfinal: Tensor | None) -> tuple[Tensor | None, ...]:
-        call, saved, rank = ctx.call, ctx.saved_tensors, dist.get_rank(ctx.call.group)
+        group, saved, rank = ctx.group, ctx.saved_tensors, dist.get_rank(ctx.group)
         inputs, rest = Inputs(*saved[:INPUT_COUNT]), saved[INPUT_COUNT:]
         entering = None if rest[0] is None else State(*rest[:STATE_COUNT])
         final, slices = State(*rest[STATE_COUNT : 2 * STATE_COUNT]), Summary(*rest[2 * STATE_COUNT :])
+        call = ctx.call._replace(inputs=inputs, state=entering)
         if dy is None:
-            dy = inputs.v.new_zeros(output_layout(inputs, call.options)[1])
+            dy = inputs.v.new_zeros(output_layout(call.sizes, call.options.keep_ranks)[1])
 
         if rank == 0:
             own: Any = [torch.zeros_like(part[0]) for part in slices[:STATE_COUNT]]  # no rank reads it
         else:
             only_state = [False] * INPUT_COUNT + [True] * STATE_COUNT
-            own = _gradients(call, inputs, entering, only_state, dy, dfinal)[INPUT_COUNT:]
-        dlater = [part[rank + 1 :] for part in _gather(own, call.group)]
+            own = path_of(call).backward(call, only_state, dy, dfinal)[INPUT_COUNT:]
+        dlater = [part[rank + 1 :] for part in _gather(own, group)]
         if len(dlater[0]) > 0:
             between = Summary(*[part[rank:-1] for part in slices])
             dleaving = _through_later_slices(final, between, dlater, inputs.mimo_v, call.options.interleaved)
             dfinal = tuple(later if mine is None else later + mine for later, mine in zip(dleaving, dfinal))
 
-        wanted = [is_needed and (i < INPUT_COUNT or rank == 0) for i, is_needed in enumerate(ctx.needs_input_grad[1:])]
-        return None, *_gradients(call, inputs, entering, wanted, dy, dfinal)
+        wanted = [is_needed and (i < INPUT_COUNT or rank == 0) for i, is_needed in enumerate(ctx.needs_input_grad[2:])]
+        return None, None, *(path_of(call).backward(call, wanted, dy, dfinal) if any(wanted) else [None] * len(wanted))
 
 
 def _through_later_slices(
@@ -178,24 +172,3 @@ def _through_later_slices(
         states = [torch.cat([leaf, part[1:]]) for leaf, part in zip(leaves, between)]
         entering = leaving_states(Summary(*states, *between[STATE_COUNT:]), mimo_v, interleaved)
         return [gradient[0] for gradient in torch.autograd.grad(entering, leaves, dentering)]
-
-
-def _gradients(
-    call: _Call,
-    inputs: Inputs,
-    entering: State | None,
-    wanted: list[bool],
-    dy: Tensor,
-    dfinal: Sequence[Tensor | None],
-) -> list[Tensor | None]:
-    """A field per input and part of the state. The operators skip the work for those that are not wanted."""
-    tensors, present = pack(inputs, entering)
-    if not any(wanted):
-        found = []
-    elif call.path == "torch":
-        flags = [flag for index, flag in enumerate(wanted) if present >> index & 1]
-        found = ops.torch_backward([dy, *dfinal], flags, tensors, present, None, call.chunk_size, *call.options)
-    else:
-        route = route_for(call.path, inputs.v.dtype)
-        found = ops.scan_backward(tensors, present, None, *route, *call.options, mask_of(wanted), dy, *dfinal)
-    return spread(found, mask_of(wanted), len(wanted))

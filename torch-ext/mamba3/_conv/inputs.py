@@ -11,6 +11,7 @@ from .._core.checks import (
     check_is_tensor,
     check_range,
     check_tensor,
+    check_written,
     parameter_dtypes,
 )
 
@@ -53,3 +54,5 @@ def check_sequences(
             check_tensor(name, states, (x.dtype,), x.device, ("B, C, W - 1", (batch, channels, width - 1)))
     if final_states_out is not None and not return_final_states:
         raise ValueError("final_states_out: expected return_final_states=True as well")
+    if final_states_out is not None:
+        check_written("final_states_out", final_states_out)

@@ -1,11 +1,13 @@
 """`causal_conv1d_fn`, and what PyTorch needs to know about its operators."""
 
+from collections.abc import Sequence
 from typing import Any, Optional
 
 import torch
 from torch import Tensor
 
-from .._core.device import kernel_parameters, kernels_serve, refuse_second_derivative
+from .._core.device import kernel_parameters, kernels_serve
+from .._core.operators import differentiable, gradient
 from .._ops import add_op_namespace_prefix, ops
 from .inputs import check_filter, check_sequences
 from .torch_path import convolve
@@ -42,7 +44,7 @@ def causal_conv1d_fn(
     silu = activation is not None
     if kernels_serve(x):
         weight, bias = kernel_parameters(x.dtype, weight, bias)
-        y = ops.causal_conv(x, weight, bias, initial_states, seq_idx, silu, bool(channels_last))
+        y = _convolve(x, weight, bias, initial_states, seq_idx, silu, bool(channels_last))
     else:
         y = convolve(x, weight, bias, initial_states, seq_idx, silu)
         y = y.transpose(1, 2).contiguous().transpose(1, 2) if channels_last else y.contiguous()
@@ -78,11 +80,11 @@ def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.save_for_backward(x, weight, bias, None if history is None else history.clone(), seq_idx)
 
 
-def _differentiate(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
+def _differentiate(ctx: Any, doutputs: Sequence[Tensor], needed: Sequence[bool]) -> list[Optional[Tensor]]:
     saved = ctx.saved_tensors
-    gradients = iter(ops.causal_conv_backward(dy, *saved, *ctx.settings))
-    return (*[None if tensor is None else next(gradients) for tensor in saved[:4]], None, None, None)
+    gradients = iter(_convolve_backward(*doutputs, *saved, *ctx.settings))
+    return [None if tensor is None else next(gradients) for tensor in saved[:4]]
 
 
-torch.library.register_autograd(add_op_namespace_prefix("causal_conv"), _differentiate, setup_context=_save_inputs)
-torch.library.register_autograd(add_op_namespace_prefix("causal_conv_backward"), refuse_second_derivative)
+_convolve = differentiable(ops.causal_conv.default, _save_inputs, _differentiate)
+_convolve_backward = gradient(ops.causal_conv_backward.default)

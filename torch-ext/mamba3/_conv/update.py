@@ -5,13 +5,16 @@ from typing import Any, Optional
 import torch
 from torch import Tensor
 
-from .._core.checks import INDEX_DTYPES, check_is_tensor, check_range, check_tensor
+from .._core.checks import INDEX_DTYPES, check_is_tensor, check_range, check_tensor, check_untransformed, check_written
 from .._core.device import kernel_parameters, kernels_serve
 from .._core.documents import keep_where, put_rows, take_rows
+from .._core.operators import in_place
 from .._ops import add_op_namespace_prefix, ops
 from .inputs import MAX_TOKENS, check_filter
 from .sequences import empty_signal
 from .torch_path import convolve
+
+_update = in_place(ops.causal_conv_update.default)
 
 
 def causal_conv1d_update(
@@ -46,11 +49,13 @@ def causal_conv1d_update(
     for name, numbers in (("cache_seqlens", cache_seqlens), ("conv_state_indices", conv_state_indices)):
         if numbers is not None:
             check_tensor(name, numbers, INDEX_DTYPES, x.device, ("B,", (batch,)))
+    check_written("conv_state", conv_state)
+    check_untransformed("causal_conv1d_update", x, conv_state, weight, bias)
 
     with torch.no_grad():
         run = _update_in_torch
         if kernels_serve(x):
-            run, (weight, bias) = ops.causal_conv_update, kernel_parameters(x.dtype, weight, bias)
+            run, (weight, bias) = _update, kernel_parameters(x.dtype, weight, bias)
         y = run(tokens, conv_state, weight, bias, activation is not None, cache_seqlens, conv_state_indices)
     return y.squeeze(2) if x.dim() == 2 else y
 

@@ -1,45 +1,20 @@
-"""For ops with one CUDA kernel and one PyTorch twin: which of the two runs."""
-
-from __future__ import annotations
+"""What a device is, and whether the kernels serve it."""
 
 import functools
 import warnings
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Optional, Union
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from .._ops import ops
+from .internals import constant_when_compiled, untraced
 
-
-def kernels_serve(x: Tensor) -> bool:
-    """Cheap enough for every call, and a constant under torch.compile."""
-    return x.dtype != torch.float64 and _has_kernels(x.device)
-
-
-def kernel_parameters(dtype: torch.dtype, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """As kernels on inputs of `dtype` read them: both of that dtype, or else both float32."""
-    if weight.dtype == dtype and (bias is None or bias.dtype == dtype):
-        return weight, bias
-    return weight.float(), None if bias is None else bias.float()
-
-
-def refuse_second_derivative(ctx: Any, *dgradients: Any) -> None:
-    raise RuntimeError("mamba3: the CUDA kernels have no second derivative; float64 inputs and the CPU path have one")
-
-
-@torch.compiler.assume_constant_result
-def _has_kernels(device: torch.device) -> bool:
-    # A plain function, because the compiler traces through a cache's wrapper.
-    return _cached_answer(device)
-
-
-@functools.cache
-def _cached_answer(device: torch.device) -> bool:
-    with _disable_current_modes():  # or torch.export would record the question in its graph
-        return card_of(device).major >= 8
+_CPU_ONLY_WARNING = (
+    "this build of mamba3 has no CUDA kernels for this torch, so CUDA tensors take the slow PyTorch path. Load it with "
+    "kernels.get_kernel, or reinstall it with an nvcc on PATH whose major version is that of torch.version.cuda."
+)
 
 
 class Card(NamedTuple):
@@ -51,13 +26,7 @@ class Card(NamedTuple):
 _NO_CARD = Card(0, 0, 0)
 
 
-_CPU_ONLY_WARNING = (
-    "this build of mamba3 has no CUDA kernels for this torch, so CUDA tensors take the slow PyTorch path. Load it with "
-    "kernels.get_kernel, or reinstall it with an nvcc on PATH whose major version is that of torch.version.cuda."
-)
-
-
-def card_of(device: torch.device | str | int | None) -> Card:
+def card_of(device: Union[torch.device, str, int, None]) -> Card:
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -73,6 +42,35 @@ def card_of(device: torch.device | str | int | None) -> Card:
         return _NO_CARD
     properties = torch.cuda.get_device_properties(device)
     return Card(properties.major, properties.minor, properties.multi_processor_count)
+
+
+def kernels_serve(x: Tensor) -> bool:
+    """For ops with one kernel and one PyTorch twin. Cheap enough for every call, and a constant under torch.compile."""
+    return x.dtype != torch.float64 and _has_kernels(x.device)
+
+
+@constant_when_compiled
+def _has_kernels(device: torch.device) -> bool:
+    # A plain function, because the compiler traces through a cache's wrapper.
+    return _cached_answer(device)
+
+
+@functools.cache
+def _cached_answer(device: torch.device) -> bool:
+    with untraced():
+        return card_of(device).major >= 8
+
+
+def kernel_parameters(dtype: torch.dtype, weight: Tensor, bias: Optional[Tensor]) -> tuple[Tensor, Optional[Tensor]]:
+    """As kernels on inputs of `dtype` read them: both of that dtype, or else both float32."""
+    if weight.dtype == dtype and (bias is None or bias.dtype == dtype):
+        return weight, bias
+    return weight.float(), None if bias is None else bias.float()
+
+
+@constant_when_compiled  # compiled code is guarded on the switch
+def allows_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def without_autocast(device: torch.device) -> Any:

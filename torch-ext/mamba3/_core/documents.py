@@ -1,4 +1,4 @@
-"""From `seq_idx` to what the scan understands, without telling the host how many documents there are."""
+"""Documents, packed sequences and rows of a pool, handled on the device so that the host never learns their values."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Optional
@@ -36,10 +36,11 @@ def find_documents(
         return Documents(cu_seqlens, restarts[:, :seqlen])
 
     spare = _LEAST_SPARE_SEQUENCES + batch * seqlen // _TOKENS_PER_SPARE_SEQUENCE
-    changes_so_far = changes.flatten().cumsum(0).view(shape)
-    sequence = changes_so_far.clamp_max(spare) + torch.arange(batch, device=device)[:, None]
-    bounds = torch.searchsorted(sequence.flatten(), torch.arange(batch + spare + 1, device=device))
-    return Documents(bounds, changes & (changes_so_far > spare))
+    restarts = changes & (changes.flatten().cumsum(0).view(shape) > spare)
+    opens = (changes & ~restarts) | (torch.arange(seqlen, device=device) == 0)
+    # Summed flat, because Inductor in torch 2.11 cannot search a view.
+    sequences_so_far = opens.flatten().cumsum(0)
+    return Documents(torch.searchsorted(sequences_so_far, torch.arange(1, batch + spare + 2, device=device)), restarts)
 
 
 def number_documents(
@@ -48,7 +49,8 @@ def number_documents(
     """The other way round: a `seq_idx` that also changes at each bound of `cu_seqlens`, and is -1 outside them."""
     if cu_seqlens is None:
         return seq_idx
-    numbers, is_inside = sequence_of(torch.arange(shape[1], device=device)[None], cu_seqlens.long().contiguous())
+    bounds = sequence_bounds(*shape, cu_seqlens, device)
+    numbers, is_inside = (x.unsqueeze(0) for x in sequence_of(torch.arange(shape[1], device=device), bounds))
     if seq_idx is not None:
         numbers = numbers + find_documents(seq_idx, cu_seqlens, shape, device).restarts.cumsum(1)
         is_inside = is_inside & (seq_idx >= 0)

@@ -6,14 +6,15 @@ from typing import Any, Optional, Union
 import torch
 from torch import Tensor
 
-from .._core.checks import check_cu_seqlens, check_is_tensor
+from .._core.checks import check_cu_seqlens, check_is_tensor, check_written, warn
 from .._core.documents import find_documents
+from .._scan.call import check_slots
 from .._scan.decode import MAX_DRAFT
 from .._state import State, allocate_state
 from .decode import mix_step
-from .mixer import mixer_of
+from .mixer import mixer_of, project
+from .mixing import prepare
 from .parallel import scan_across_ranks
-from .scan import mix, mix_prefill, project
 
 
 def forward(
@@ -32,6 +33,11 @@ def forward(
         assert final is not None
         _store(cache, final)
         return out
+    if layer.training and u.requires_grad and torch.is_grad_enabled():
+        warn(
+            "mamba3: with inference_params past offset 0 the layer records nothing for autograd, so its input and its "
+            "parameters get no gradient. To train across calls, use forward_with_state; to decode, use torch.no_grad()"
+        )
     if cu_seqlens is None and (u.dim() == 2 or u.shape[1] == 1):
         return step(layer, u, cache, None, None, None)
     return prefill(layer, u, seq_idx, cu_seqlens, cache, None, None)
@@ -49,17 +55,17 @@ def scan(
     _check_bounds(u, cu_seqlens)
     if getattr(layer, "context_group", None) is not None:
         return scan_across_ranks(layer, u, seq_idx, cu_seqlens, initial_state, return_state)
+    projected = project(layer, u)
     if seq_idx is not None and cu_seqlens is None and initial_state is None and not return_state and u.numel() > 0:
         # No state belongs to a row, so the documents can be packed sequences of their own.
-        bounds, restarts = find_documents(seq_idx, None, (u.shape[0], u.shape[1]), u.device)
-        projected = project(layer, u)
-        row, mixer = projected.flatten(0, 1).unsqueeze(0), mixer_of(layer, projected.dtype)
-        y, _ = mix(row, mixer, restarts.reshape(1, -1), bounds, None, False)
-        return layer.out_proj(y.view(*u.shape[:2], y.shape[2])), None
-    starts = _document_starts(u, seq_idx, cu_seqlens)
-    projected = project(layer, u)
-    y, state = mix(projected, mixer_of(layer, projected.dtype), starts, cu_seqlens, initial_state, return_state)
-    return layer.out_proj(y), state
+        cu_seqlens, restarts = find_documents(seq_idx, None, (u.shape[0], u.shape[1]), u.device)
+        starts: Optional[Tensor] = restarts.reshape(1, -1)
+        projected = projected.flatten(0, 1).unsqueeze(0)
+    else:
+        starts = _document_starts(u, seq_idx, cu_seqlens)
+    path, call = prepare("forward", projected, mixer_of(layer, projected.dtype), starts, cu_seqlens, initial_state)
+    y, state = path.forward(call, return_state)
+    return layer.out_proj(y.reshape(*u.shape[:2], y.shape[2] * y.shape[3])), state
 
 
 def prefill(
@@ -76,8 +82,9 @@ def prefill(
     starts = _document_starts(u, seq_idx, cu_seqlens)
     with torch.no_grad():
         projected = project(layer, u)
-        mixer = mixer_of(layer, projected.dtype)
-        return layer.out_proj(mix_prefill(projected, mixer, starts, cu_seqlens, state, slots, has_state))
+        path, call = prepare("prefill", projected, mixer_of(layer, projected.dtype), starts, cu_seqlens, state)
+        check_slots(call, slots, has_state)
+        return layer.out_proj(path.prefill(call, slots, has_state).flatten(2))
 
 
 def step(
@@ -151,5 +158,7 @@ def _store(cache: Sequence[Tensor], final: State) -> None:
     expected, came = [tuple(part.shape) for part in final], [tuple(part.shape) for part in cache]
     if came != expected:
         raise ValueError(f"inference_params: expected a cache of shapes {expected}, got {came}")
+    for name, part in zip(State._fields, cache):
+        check_written(f"inference_params: the cache's {name}", part)
     for part, new in zip(cache, final):
         part.copy_(new.detach())

@@ -5,9 +5,12 @@ from typing import Any, NamedTuple, Optional
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._core.checks import arithmetic_dtype, check_tensor
+from .._core.device import kernels_serve
+from .._core.internals import has_hooks
+from .._scan.sizes import Sizes, count_sequences
 
 A_ACTIVATIONS = ("heavy_tail", "softplus")
 ROW_ALIGNMENT = 8  # elements
@@ -47,24 +50,25 @@ def mixer_of(layer: Any, dtype: torch.dtype) -> Mixer:
     def usable(parameter: Tensor) -> Tensor:
         return parameter if parameter.dtype in (torch.float32, dtype) else parameter.float()
 
-    is_mimo, has_norm = layer.is_mimo, layer.is_outproj_norm
+    is_mimo, B_norm, C_norm = layer.is_mimo, layer.B_norm, layer.C_norm
+    norm = layer.norm if layer.is_outproj_norm else None
     return Mixer(
         dt_bias=usable(layer.dt_bias),
-        B_weight=usable(layer.B_norm.weight),
-        C_weight=usable(layer.C_norm.weight),
+        B_weight=usable(B_norm.weight),
+        C_weight=usable(C_norm.weight),
         B_bias=usable(layer.B_bias),
         C_bias=usable(layer.C_bias),
         D=usable(layer.D),
         mimo_x=usable(layer.mimo_x) if is_mimo else None,
         mimo_z=usable(layer.mimo_z) if is_mimo else None,
         mimo_o=usable(layer.mimo_o) if is_mimo else None,
-        norm_weight=usable(layer.norm.weight) if has_norm else None,
+        norm_weight=None if norm is None else usable(norm.weight),
         headdim=layer.headdim,
         ngroups=layer.num_bc_heads,
         num_angles=layer.num_rope_angles,
-        B_eps=layer.B_norm.eps,
-        C_eps=layer.C_norm.eps,
-        norm_eps=layer.norm.eps if has_norm else 1e-5,
+        B_eps=B_norm.eps,
+        C_eps=C_norm.eps,
+        norm_eps=1e-5 if norm is None else norm.eps,
         A_floor=layer.A_floor,
         A_activation=getattr(layer, "A_activation", A_ACTIVATIONS[0]),
         chunk_size=layer.chunk_size,
@@ -75,6 +79,31 @@ def mixer_of(layer: Any, dtype: torch.dtype) -> Mixer:
 def projection_widths(nheads: int, headdim: int, rank: int, ngroups: int, d_state: int, num_angles: int) -> list[int]:
     """The widths of z, x, B, C, dt, A, trap and the angles, in the order of `in_proj`'s rows."""
     return [nheads * headdim] * 2 + [rank * ngroups * d_state] * 2 + [nheads] * 3 + [num_angles]
+
+
+def project(layer: Any, u: Tensor) -> Tensor:
+    """`layer.in_proj(u)`, if possible with rows padded to the alignment that the products and the scan want."""
+    linear, sizes = layer.in_proj, (layer.nheads, layer.headdim, layer.mimo_rank, layer.num_bc_heads, layer.d_state)
+    width = sum(projection_widths(*sizes, layer.num_rope_angles))
+    padding = -width % ROW_ALIGNMENT
+    if padding and kernels_serve(u) and _is_plain(linear) and linear.weight.shape[0] == width:
+        return F.linear(u, F.pad(linear.weight, (0, 0, 0, padding)))
+    return linear(u)
+
+
+def _is_plain(linear: nn.Module) -> bool:
+    """Whether calling the module does nothing but multiply by its weight."""
+    if type(linear) is not nn.Linear or type(linear.weight) is not nn.Parameter or linear.bias is not None:
+        return False
+    return "forward" not in linear.__dict__ and not has_hooks(linear)
+
+
+def sizes_of(projected: Tensor, B_bias: Tensor, headdim: int, num_angles: int, cu_seqlens: Optional[Tensor]) -> Sizes:
+    batch, seqlen = projected.shape[0], projected.shape[1] if projected.dim() == 3 else 1
+    (nheads, rank, d_state), sequences = B_bias.shape, count_sequences(batch, cu_seqlens)
+    return Sizes(
+        batch, seqlen, sequences, nheads, headdim, d_state, num_angles, rank, projected.dtype, projected.device
+    )
 
 
 def check_mixer(projected: Tensor, mixer: Mixer) -> None:
@@ -108,8 +137,10 @@ def check_mixer(projected: Tensor, mixer: Mixer) -> None:
         raise ValueError(f"A_activation: expected one of {A_ACTIVATIONS}, got {mixer.A_activation!r}")
 
 
-def scan_arguments(projected: Tensor, mixer: Mixer, starts: Optional[Tensor] = None) -> dict[str, Any]:
-    """The arguments of `forward`, `prefill` and `step`, from a (B, S, width) projection, in plain PyTorch.
+def scan_arguments(
+    projected: Tensor, mixer: Mixer, starts: Optional[Tensor] = None
+) -> tuple[list[Tensor], dict[str, Any]]:
+    """The six tensors and the options of the scan, from a (B, S, width) projection, in plain PyTorch.
 
     `starts`, (B, S) booleans, marks tokens that forget everything before them.
     """
@@ -128,13 +159,8 @@ def scan_arguments(projected: Tensor, mixer: Mixer, starts: Optional[Tensor] = N
     adt = -rate.clamp_min(mixer.A_floor) * dt
     if starts is not None:
         adt = adt.masked_fill(starts.unsqueeze(-1), -math.inf)
-    return {
-        "q": normalised(C, mixer.C_weight, mixer.C_eps),
-        "k": normalised(B, mixer.B_weight, mixer.B_eps),
-        "v": torch.unflatten(x, -1, (nheads, mixer.headdim)),
-        "adt": adt.mT,
-        "dt": dt.mT,
-        "trap": trap.mT,
+    q, k = normalised(C, mixer.C_weight, mixer.C_eps), normalised(B, mixer.B_weight, mixer.B_eps)
+    return [q, k, torch.unflatten(x, -1, (nheads, mixer.headdim)), adt.mT, dt.mT, trap.mT], {
         "q_bias": mixer.C_bias,
         "k_bias": mixer.B_bias,
         "angles": angles if mixer.num_angles else None,
@@ -145,6 +171,4 @@ def scan_arguments(projected: Tensor, mixer: Mixer, starts: Optional[Tensor] = N
         "D": mixer.D,
         "norm_weight": mixer.norm_weight,
         "norm_eps": mixer.norm_eps,
-        "chunk_size": mixer.chunk_size,
-        "path": mixer.path,
     }

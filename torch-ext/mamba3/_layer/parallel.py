@@ -36,8 +36,13 @@ def scan_across_ranks(
     return_state: bool,
 ) -> tuple[Tensor, State | None]:
     projected = layer.in_proj(u)
+    mixer = mixer_of(layer, projected.dtype)
+    tensors, options = scan_arguments(projected, mixer)
     result = context_parallel(
-        **scan_arguments(projected, mixer_of(layer, projected.dtype)),
+        *tensors,
+        **options,
+        chunk_size=mixer.chunk_size,
+        path=mixer.path,
         group=layer.context_group,
         initial_state=initial_state,
         return_state=return_state,

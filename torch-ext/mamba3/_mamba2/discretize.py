@@ -1,12 +1,14 @@
 """From Mamba-2's dt and A to the scan's step size and log decay."""
 
+from collections.abc import Sequence
 from typing import Any, Optional
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._core.device import kernels_serve, refuse_second_derivative
+from .._core.device import kernels_serve
+from .._core.operators import differentiable, gradient
 from .._ops import add_op_namespace_prefix, ops
 
 
@@ -15,7 +17,7 @@ def discretize(
 ) -> tuple[Tensor, Tensor]:
     """Both results are (B, H, S) of the dtype `real`, whereas dt is (B, S, H)."""
     if real == torch.float32 and kernels_serve(dt):
-        return ops.discretize(dt, A, bias, softplus, *limit)
+        return _discretize(dt, A, bias, softplus, *limit)
     step = dt.to(real) if bias is None else dt.to(real) + bias
     step = (F.softplus(step, threshold=40) if softplus else step).clamp(*limit).transpose(1, 2)
     return step, step * A[:, None]
@@ -40,10 +42,9 @@ def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.settings = inputs[3:]
 
 
-def _differentiate(ctx: Any, dstep: Tensor, dadt: Tensor) -> tuple[Any, ...]:
-    gradients = ops.discretize_backward(dstep, dadt, *ctx.saved_tensors, *ctx.settings)
-    return (*gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients)))
+def _differentiate(ctx: Any, doutputs: Sequence[Tensor], needed: Sequence[bool]) -> list[Tensor]:
+    return _discretize_backward(*doutputs, *ctx.saved_tensors, *ctx.settings)
 
 
-torch.library.register_autograd(add_op_namespace_prefix("discretize"), _differentiate, setup_context=_save_inputs)
-torch.library.register_autograd(add_op_namespace_prefix("discretize_backward"), refuse_second_derivative)
+_discretize = differentiable(ops.discretize.default, _save_inputs, _differentiate)
+_discretize_backward = gradient(ops.discretize_backward.default)

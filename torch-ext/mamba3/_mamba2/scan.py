@@ -9,8 +9,11 @@ from torch import Tensor
 
 from .._core.checks import arithmetic_dtype, check_chunk_size
 from .._core.documents import find_documents, sequence_of
-from .._scan.api import path_for, run_forward
-from .._scan.call import Inputs, Options
+from .._scan.call import make_call
+from .._scan.inputs import Inputs, Options
+from .._scan.paths import path_of
+from .._scan.plan import choose_path
+from .._scan.sizes import Sizes, count_sequences
 from .._state import State
 from .discretize import discretize
 from .inputs import check_arguments
@@ -71,22 +74,23 @@ def mamba_chunk_scan_combined(
     if D is not None:
         D = (D if D.dtype == x.dtype else D.to(real)).reshape(shape[2], -1)
 
-    # dt stands in for what is computed from it until the path is known, since a refusal comes before any launch.
-    inputs = Inputs(C.unsqueeze(2), B.unsqueeze(2), x, dt, dt, dt, z=z, D=D)
-    path = path_for("forward", inputs, path)
+    sequences = count_sequences(x.shape[0], cu_seqlens)
+    sizes = Sizes(x.shape[0], x.shape[1], sequences, shape[2], shape[3], B.shape[3], 0, 1, x.dtype, x.device)
+    path = choose_path("forward", sizes, path)  # a refusal comes before any launch
     step, adt = discretize(dt, A, dt_bias, bool(dt_softplus), (float(dt_limit[0]), float(dt_limit[1])), real)
     if restarts is not None:
         adt = adt.masked_fill(restarts[:, None], -math.inf)
-    inputs = inputs._replace(adt=adt, dt=step, trap=step.new_full((), _NO_TRAPEZOID).expand(step.shape))
+    trap = step.new_full((), _NO_TRAPEZOID).expand(step.shape)
+    inputs = Inputs(C.unsqueeze(2), B.unsqueeze(2), x, adt, step, trap, z=z, D=D)
 
     initial = None
     if initial_states is not None:
-        if cu_seqlens is not None and initial_states.shape[0] != cu_seqlens.shape[0] - 1:
-            rows = initial_states.new_zeros(cu_seqlens.shape[0] - 1, *initial_states.shape[1:])
+        if cu_seqlens is not None and initial_states.shape[0] != sequences:
+            rows = initial_states.new_zeros(sequences, *initial_states.shape[1:])
             initial_states = rows.index_copy(0, _sequences_at(0, cu_seqlens, batch, seqlen), initial_states)
         initial = _state_around(initial_states, x)
-    wants_state = bool(return_final_states or return_varlen_states)
-    y, state = run_forward(path, inputs, _OPTIONS, initial, cu_seqlens, wants_state, chunk_size)
+    call = make_call("forward", inputs, _OPTIONS, sizes, cu_seqlens, initial, chunk_size, path)
+    y, state = path_of(call).forward(call, bool(return_final_states or return_varlen_states))
 
     results = [y if restarts is None else y.view(shape)]
     if state is None:

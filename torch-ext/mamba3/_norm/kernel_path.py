@@ -1,12 +1,14 @@
 """The norm's kernels: how tensors reach them, and what PyTorch needs to know about their operators."""
 
+from collections.abc import Sequence
 from typing import Any, Optional
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._core.device import kernel_parameters, refuse_second_derivative
+from .._core.device import kernel_parameters
+from .._core.operators import differentiable, gradient
 from .._ops import add_op_namespace_prefix, ops
 
 MAX_GROUP_SIZE = 8192
@@ -35,7 +37,7 @@ def run(
 
     weight, bias = kernel_parameters(x.dtype, x.new_ones(x.shape[-1]) if weight is None else weight, bias)
     tensors = (x, weight, bias, z, None if residual is None else residual.to(stream_dtype))
-    results = ops.rms_norm(*[grouped(tensor) for tensor in tensors], stream_dtype, size, eps, norm_before_gate)
+    results = _norm(*[grouped(tensor) for tensor in tensors], stream_dtype, size, eps, norm_before_gate)
     y, *stream = [(result[..., :size].contiguous() if padding else result).view(x.shape) for result in results]
     return y, stream[0] if stream else x
 
@@ -60,16 +62,16 @@ def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> Non
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, doutputs: list[Optional[Tensor]]) -> tuple[Any, ...]:
+def _differentiate(ctx: Any, doutputs: Sequence[Optional[Tensor]], needed: Sequence[bool]) -> tuple[Any, ...]:
     total, *rest = ctx.saved_tensors
     dy, dsum = (*doutputs, None)[:2]
     dy = torch.zeros_like(total, dtype=ctx.dtype) if dy is None else dy
-    needs_dresidual = ctx.needs_input_grad[4]
+    needs_dresidual = needed[4]
     wants_copy = needs_dresidual and total.dtype != ctx.dtype
-    gradients = iter(ops.rms_norm_backward(dy, dsum, total, *rest, wants_copy, *ctx.settings))
+    gradients = iter(_norm_backward(dy, dsum, total, *rest, wants_copy, *ctx.settings))
     dx, *drest = [None if tensor is None else next(gradients) for tensor in (total, *rest)]
-    return (dx, *drest, next(gradients, dx) if needs_dresidual else None, None, *[None] * len(ctx.settings))
+    return dx, *drest, next(gradients, dx) if needs_dresidual else None
 
 
-torch.library.register_autograd(add_op_namespace_prefix("rms_norm"), _differentiate, setup_context=_save_inputs)
-torch.library.register_autograd(add_op_namespace_prefix("rms_norm_backward"), refuse_second_derivative)
+_norm = differentiable(ops.rms_norm.default, _save_inputs, _differentiate)
+_norm_backward = gradient(ops.rms_norm_backward.default)

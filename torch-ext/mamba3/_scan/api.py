@@ -1,25 +1,17 @@
-"""`forward` and `backward` over whole sequences."""
+"""`forward`, `backward` and `prefill`: the scan over whole sequences."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Optional, Union
 
+import torch
 from torch import Tensor
 
-from .._core.checks import check_chunk_size, check_tensor
+from .._core.checks import check_tensor
 from .._state import State
-from . import kernel_path, torch_path
-from .call import (
-    Inputs,
-    Options,
-    count_angles,
-    count_sequences,
-    output_layout,
-    prepare_inputs,
-    prepare_state,
-    prepare_state_parts,
-)
-from .plan import choose_path
+from .call import INPUT_COUNT, STATE_COUNT, check_slots, make_call
+from .inputs import OPTIONAL_TENSORS, check_inputs, output_layout
+from .paths import path_of
+from .sizes import check_state
 
 
 class Gradients(NamedTuple):
@@ -41,33 +33,6 @@ class Gradients(NamedTuple):
     D: Optional[Tensor]
     norm_weight: Optional[Tensor]
     initial_state: Optional[State]
-
-
-def path_for(op: str, inputs: Inputs, path: Optional[str]) -> str:
-    return choose_path(
-        op,
-        headdim=inputs.v.shape[3],
-        d_state=inputs.q.shape[4],
-        num_angles=count_angles(inputs),
-        mimo_rank=inputs.q.shape[2],
-        dtype=inputs.v.dtype,
-        device=inputs.v.device,
-        path=path,
-    )
-
-
-def run_forward(
-    path: str,
-    inputs: Inputs,
-    options: Options,
-    initial_state: Optional[State],
-    cu_seqlens: Optional[Tensor],
-    return_state: bool,
-    chunk_size: Optional[int],
-) -> tuple[Tensor, Optional[State]]:
-    if path != "torch":
-        return kernel_path.forward(path, inputs, options, initial_state, cu_seqlens, return_state)
-    return torch_path.forward(inputs, options, initial_state, cu_seqlens, return_state, chunk_size=chunk_size)
 
 
 def forward(
@@ -119,31 +84,23 @@ def forward(
     Returns:
         y, or (y, state). y has the dtype of v and is (B, S, H, P), or (B, S, R, H, P) for MIMO without `mimo_o`.
     """
-    inputs, options = prepare_inputs(
-        q,
-        k,
-        v,
-        adt,
-        dt,
-        trap,
-        q_bias=q_bias,
-        k_bias=k_bias,
-        angles=angles,
-        mimo_v=mimo_v,
-        mimo_z=mimo_z,
-        mimo_o=mimo_o,
-        z=z,
-        D=D,
-        norm_weight=norm_weight,
-        norm_eps=norm_eps,
-        rotary=rotary,
-        squash_angles=squash_angles,
-    )
-    check_chunk_size(chunk_size)
-    sequences = count_sequences(inputs, cu_seqlens)
-    initial = None if initial_state is None else prepare_state("initial_state", initial_state, inputs, sequences)
-    path = path_for("forward", inputs, path)
-    y, state = run_forward(path, inputs, options, initial, cu_seqlens, bool(return_state), chunk_size)
+    options = {
+        "q_bias": q_bias,
+        "k_bias": k_bias,
+        "angles": angles,
+        "mimo_v": mimo_v,
+        "mimo_z": mimo_z,
+        "mimo_o": mimo_o,
+        "z": z,
+        "D": D,
+        "norm_weight": norm_weight,
+        "norm_eps": norm_eps,
+        "rotary": rotary,
+        "squash_angles": squash_angles,
+    }
+    checked = check_inputs("forward", (q, k, v, adt, dt, trap), options, cu_seqlens)
+    call = make_call("forward", *checked, cu_seqlens, initial_state, chunk_size, path)
+    y, state = path_of(call).forward(call, bool(return_state))
     return y if state is None else (y, state)
 
 
@@ -169,23 +126,17 @@ def backward(
     `dy` is the gradient of y, and `dstate` that of the returned state, any part of which may be None. The other
     arguments are those of `forward`; `return_state` is accepted so that one dictionary serves both calls.
     """
-    inputs, settings = prepare_inputs(q, k, v, adt, dt, trap, **options)
-    check_chunk_size(chunk_size)
-    check_tensor("dy", dy, (v.dtype,), v.device, output_layout(inputs, settings))
-    sequences = count_sequences(inputs, cu_seqlens)
-    initial = None if initial_state is None else prepare_state("initial_state", initial_state, inputs, sequences)
-    dfinal = None if dstate is None else prepare_state_parts("dstate", dstate, inputs, sequences, allow_absent=True)
+    checked = check_inputs("backward", (q, k, v, adt, dt, trap), options, cu_seqlens)
+    call = make_call("backward", *checked, cu_seqlens, initial_state, chunk_size, path)
+    check_tensor("dy", dy, (v.dtype,), v.device, output_layout(call.sizes, call.options.keep_ranks))
+    dfinal = [None] * STATE_COUNT if dstate is None else check_state("dstate", dstate, call.sizes, may_lack_parts=True)
 
-    path = path_for("backward", inputs, path)
-    run = torch_path.backward if path == "torch" else functools.partial(kernel_path.backward, path)
-    dinputs, dinitial = run(dy, dfinal, inputs, settings, initial, cu_seqlens)
-    given = [q, k, v, adt, dt, trap, *[options.get(name) for name in Inputs._fields[6:]]]
-    fields = [_shaped_like(gradient, tensor) for gradient, tensor in zip(dinputs, given)]
-    if initial_state is None or dinitial is None:
-        fields.append(None)
-    else:
-        fields.append(State(*[_shaped_like(gradient, part) for gradient, part in zip(dinitial, initial_state)]))
-    return Gradients(*fields)
+    given = [q, k, v, adt, dt, trap, *[options.get(name) for name in OPTIONAL_TENSORS], *(initial_state or ())]
+    with torch.no_grad():
+        gradients = path_of(call).backward(call, [x is not None for x in given], dy, dfinal)
+    fields = [_shaped_like(gradient, tensor) for gradient, tensor in zip(gradients, given)]
+    dinitial: Any = None if initial_state is None else State(*fields[INPUT_COUNT:])
+    return Gradients(*[*fields[:INPUT_COUNT], dinitial])
 
 
 def _shaped_like(gradient: Optional[Tensor], tensor: Optional[Tensor]) -> Any:
@@ -193,3 +144,33 @@ def _shaped_like(gradient: Optional[Tensor], tensor: Optional[Tensor]) -> Any:
         return None
     # An input can be given and yet unused, as mimo_z is without z.
     return tensor.new_zeros(tensor.shape) if gradient is None else gradient.reshape(tensor.shape).to(tensor.dtype)
+
+
+def prefill(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    adt: Tensor,
+    dt: Tensor,
+    trap: Tensor,
+    state: Sequence[Tensor],
+    *,
+    slots: Optional[Tensor] = None,
+    has_state: Optional[Tensor] = None,
+    cu_seqlens: Optional[Tensor] = None,
+    chunk_size: Optional[int] = None,
+    path: Optional[str] = None,
+    **options: Any,
+) -> Tensor:
+    """Run `forward` from `state`, advance it in place and return y. For inference: nothing is recorded for autograd.
+
+    Args:
+        state: a `State` with a row per sequence, or a pool of any size if `slots` is given.
+        slots: (n,) the row of each sequence. A slot outside the pool is padding: zero output, nothing touched.
+        has_state: (n,) booleans. Where false, the sequence starts from zero whatever its row holds.
+    """
+    checked = check_inputs("prefill", (q, k, v, adt, dt, trap), options, cu_seqlens)
+    call = make_call("prefill", *checked, cu_seqlens, state, chunk_size, path)
+    check_slots(call, slots, has_state)
+    with torch.no_grad():
+        return path_of(call).prefill(call, slots, has_state)

@@ -1,209 +1,99 @@
-"""From the arguments as users give them to the one checked form that every path takes."""
+"""`Call`: the one checked value that every path takes, and how its tensors cross into an operator."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Optional
 
 import torch
 from torch import Tensor
 
-from .._core.checks import (
-    FLOAT_DTYPES,
-    MAX_HEADDIM,
-    MAX_RANK,
-    Layout,
-    arithmetic_dtype,
-    check_cu_seqlens,
-    check_d_state,
-    check_dtype,
-    check_is_tensor,
-    check_range,
-    check_tensor,
-)
-from .._state import State, ssm_dtypes
+from .._core.checks import INDEX_DTYPES, check_chunk_size, check_tensor, check_untransformed, check_written
+from .._core.device import allows_tf32
+from .._state import State
+from .inputs import Inputs
+from .plan import choose_path
+from .sizes import Sizes, check_state
+
+INPUT_COUNT = len(Inputs._fields)
+STATE_COUNT = len(State._fields)
 
 
-class Inputs(NamedTuple):
-    """Views of the caller's tensors, with any strides, in which SISO is rank 1."""
+class Call(NamedTuple):
+    inputs: Any  # `Inputs`; on the layer's kernels, the projection and the layer's parameters
+    options: Any  # `Options`; on the layer's kernels, the layer's settings
+    sizes: Sizes
+    cu_seqlens: Optional[Tensor]
+    state: Optional[State]  # the initial state, or the pool of `prefill` and `step`
+    chunk_size: Optional[int]
+    path: str
+    tf32: bool  # the kernels may round float32 operands to TF32
 
-    q: Tensor  # (B, S, R, G, N)
-    k: Tensor  # (B, S, R, G, N)
-    v: Tensor  # (B, S, H, P)
-    adt: Tensor  # (B, H, S)
-    dt: Tensor  # (B, H, S)
-    trap: Tensor  # (B, H, S)
-    q_bias: Optional[Tensor] = None  # (H, R, N)
-    k_bias: Optional[Tensor] = None  # (H, R, N)
-    angles: Optional[Tensor] = None  # (B, S, 1 or H, A)
-    mimo_v: Optional[Tensor] = None  # (H, R, P)
-    mimo_z: Optional[Tensor] = None  # (H, R, P)
-    mimo_o: Optional[Tensor] = None  # (H, R, P)
-    z: Optional[Tensor] = None  # (B, S, H, P)
-    D: Optional[Tensor] = None  # (H, 1 or P)
-    norm_weight: Optional[Tensor] = None  # (H, P)
+    def fields(self) -> list[Optional[Tensor]]:
+        """Everything that has a gradient."""
+        return [*self.inputs, *(self.state or ())]
 
 
-class Options(NamedTuple):
-    interleaved: bool
-    squash_angles: bool
-    norm_eps: float
-    keep_ranks: bool  # y is (B, S, R, H, P), not (B, S, H, P)
+class Targets(NamedTuple):
+    """What a step writes and where, with the axes that its caller gave."""
+
+    state: Sequence[Tensor]
+    y: Tensor
+    slots: Optional[Tensor]
+    out_slots: Optional[Tensor]
+    seed: Optional[Tensor]
 
 
-def count_angles(inputs: Inputs) -> int:
-    return 0 if inputs.angles is None else inputs.angles.shape[3]
+def make_call(
+    op: str,
+    inputs: Sequence[Optional[Tensor]],
+    options: Any,
+    sizes: Sizes,
+    cu_seqlens: Optional[Tensor],
+    state: Any,
+    chunk_size: Optional[int],
+    path: Optional[str],
+) -> Call:
+    """Check the state and choose the path for "forward", "backward", "prefill" or "step"."""
+    check_chunk_size(chunk_size)
+    if op in ("prefill", "step"):
+        state = check_state("state", state, sizes, is_pool=True)
+        check_untransformed(op, *inputs, *state)
+        for name, part in zip(State._fields, state):
+            check_written(f"state.{name}", part)
+    elif state is not None:
+        state = check_state("initial_state", state, sizes)
+    path = choose_path("forward" if op == "prefill" else op, sizes, path)
+    if op == "step" and (sizes.batch == 0 or sizes.seqlen == 0):
+        path = "torch"  # a draft of no tokens still moves its state to `out_slots`
+    tf32 = sizes.dtype == torch.float32 and allows_tf32()
+    return Call(inputs, options, sizes, cu_seqlens, state, chunk_size, path, tf32)
 
 
-def output_layout(inputs: Inputs, options: Options) -> Layout:
-    batch, seqlen, nheads, headdim = inputs.v.shape
-    if options.keep_ranks:
-        return "B, S, R, H, P", (batch, seqlen, inputs.q.shape[2], nheads, headdim)
-    return "B, S, H, P", (batch, seqlen, nheads, headdim)
+def check_slots(call: Call, slots: Optional[Tensor], has_state: Optional[Tensor] = None) -> None:
+    assert call.state is not None
+    rows, sequences, device = call.state.ssm.shape[0], call.sizes.sequences, call.sizes.device
+    if has_state is not None:
+        check_tensor("has_state", has_state, (torch.bool,), device, ("n,", (sequences,)))
+    if slots is not None:
+        check_tensor("slots", slots, INDEX_DTYPES, device, ("n,", (sequences,)))
+    elif rows != sequences:
+        raise ValueError(f"state: expected {sequences} rows, one per sequence, or `slots`, got {rows}")
 
 
-def prepare_inputs(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    adt: Tensor,
-    dt: Tensor,
-    trap: Tensor,
-    has_token_axis: bool = True,
-    /,
-    *,
-    q_bias: Optional[Tensor] = None,
-    k_bias: Optional[Tensor] = None,
-    angles: Optional[Tensor] = None,
-    mimo_v: Optional[Tensor] = None,
-    mimo_z: Optional[Tensor] = None,
-    mimo_o: Optional[Tensor] = None,
-    z: Optional[Tensor] = None,
-    D: Optional[Tensor] = None,
-    norm_weight: Optional[Tensor] = None,
-    norm_eps: float = 1e-5,
-    rotary: Optional[str] = None,
-    squash_angles: bool = True,
-) -> tuple[Inputs, Options]:
-    """Check the arguments and view them as `Inputs`. Without a token axis, they gain one of length 1."""
-    check_is_tensor("q", q)
-    check_dtype("q", q.dtype, FLOAT_DTYPES)
-    device = q.device
-    main, side = (q.dtype,), (torch.float32, q.dtype)
-    lead_axes, lead_dims = ("B, S", 2) if has_token_axis else ("B", 1)
-
-    check_tensor("v", v, main, device)
-    if v.dim() != lead_dims + 2:
-        raise ValueError(f"v: expected shape ({lead_axes}, H, P), got {tuple(v.shape)}")
-    lead, nheads, headdim = tuple(v.shape[:lead_dims]), v.shape[-2], v.shape[-1]
-    if nheads < 1:
-        raise ValueError(f"v: expected at least one head, got shape {tuple(v.shape)}")
-    check_range("v", "a head size P", headdim, 1, MAX_HEADDIM)
-
-    is_mimo = q.dim() == lead_dims + 3
-    if not (is_mimo or q.dim() == lead_dims + 2) or q.shape[:lead_dims] != lead:
-        raise ValueError(
-            f"q: expected shape ({lead_axes}, G, N) or ({lead_axes}, R, G, N) with ({lead_axes}) = {lead} as in v, "
-            f"got {tuple(q.shape)}"
-        )
-    rank, ngroups, d_state = q.shape[-3] if is_mimo else 1, q.shape[-2], q.shape[-1]
-    check_range("q", "a rank R", rank, 1, MAX_RANK)
-    check_d_state("q", d_state)
-    if ngroups < 1 or nheads % ngroups != 0:
-        raise ValueError(f"q: expected a number of groups G that divides the {nheads} heads of v, got {ngroups}")
-    check_tensor("k", k, main, device, (lead_axes + (", R, G, N" if is_mimo else ", G, N"), tuple(q.shape)))
-
-    per_token = ("B, H, S" if has_token_axis else "B, H", (lead[0], nheads, *lead[1:]))
-    check_tensor("adt", adt, side, device, per_token)
-    check_tensor("dt", dt, side, device, per_token)
-    check_tensor("trap", trap, side, device, per_token)
-    if z is not None:
-        check_tensor("z", z, main, device, (lead_axes + ", H, P", tuple(v.shape)))
-
-    if angles is not None:
-        check_is_tensor("angles", angles)
-        num_angles = angles.shape[-1] if angles.dim() > 0 else 0
-        shared = (lead_axes + ", A", (*lead, num_angles))
-        check_tensor("angles", angles, side, device, shared, (lead_axes + ", H, A", (*lead, nheads, num_angles)))
-        check_range("angles", "a number of angles A", num_angles, 0, d_state // 2)
-        if angles.dim() == lead_dims + 1:
-            angles = angles.unsqueeze(-2)
-
-    per_rank = ("H, R, N", (nheads, rank, d_state))
-    bias_layouts = (("H, N", (nheads, d_state)), per_rank) if rank == 1 else (per_rank,)
-    if q_bias is not None:
-        check_tensor("q_bias", q_bias, side, device, *bias_layouts)
-        q_bias = q_bias.unsqueeze(1) if q_bias.dim() == 2 else q_bias
-    if k_bias is not None:
-        check_tensor("k_bias", k_bias, side, device, *bias_layouts)
-        k_bias = k_bias.unsqueeze(1) if k_bias.dim() == 2 else k_bias
-    for name, projection in (("mimo_v", mimo_v), ("mimo_z", mimo_z), ("mimo_o", mimo_o)):
-        if projection is not None:
-            check_tensor(name, projection, side, device, ("H, R, P", (nheads, rank, headdim)))
-    per_channel = ("H, P", (nheads, headdim))
-    if D is not None:
-        check_tensor("D", D, side, device, ("H,", (nheads,)), per_channel)
-        D = D.unsqueeze(1) if D.dim() == 1 else D
-    if norm_weight is not None:
-        check_tensor("norm_weight", norm_weight, side, device, per_channel, ("H * P,", (nheads * headdim,)))
-        norm_weight = norm_weight.view(nheads, headdim) if norm_weight.dim() == 1 else norm_weight
-
-    if not isinstance(norm_eps, (int, float)) or not norm_eps >= 0:
-        raise ValueError(f"norm_eps: expected a number that is at least 0, got {norm_eps!r}")
-    if rotary not in (None, "interleaved", "half"):
-        raise ValueError(f"rotary: expected 'interleaved', 'half' or None, got {rotary!r}")
-
-    if not is_mimo:
-        q, k = q.unsqueeze(-3), k.unsqueeze(-3)
-    if not has_token_axis:
-        q, k, v = q.unsqueeze(1), k.unsqueeze(1), v.unsqueeze(1)
-        adt, dt, trap = adt.unsqueeze(2), dt.unsqueeze(2), trap.unsqueeze(2)
-        angles = None if angles is None else angles.unsqueeze(1)
-        z = None if z is None else z.unsqueeze(1)
-    interleaved = not is_mimo if rotary is None else rotary == "interleaved"
-    return (
-        Inputs(q, k, v, adt, dt, trap, q_bias, k_bias, angles, mimo_v, mimo_z, mimo_o, z, D, norm_weight),
-        Options(interleaved, bool(squash_angles), float(norm_eps), is_mimo and mimo_o is None),
-    )
+def pack(fields: Sequence[Optional[Tensor]]) -> tuple[list[Tensor], int]:
+    """An operator takes a list of the fields that were given, and a bit mask that says which they are."""
+    return [field for field in fields if field is not None], mask_of([field is not None for field in fields])
 
 
-def count_sequences(inputs: Inputs, cu_seqlens: Optional[Tensor]) -> int:
-    """Check `cu_seqlens` and return the number of sequences, packed or not."""
-    batch = inputs.v.shape[0]
-    if cu_seqlens is None:
-        return batch
-    check_cu_seqlens(cu_seqlens, batch, inputs.v.device)
-    return cu_seqlens.shape[0] - 1
+def unpack(tensors: Sequence[Tensor], present: int) -> tuple[Inputs, Optional[State]]:
+    fields = spread(tensors, present, INPUT_COUNT + STATE_COUNT)
+    return Inputs(*fields[:INPUT_COUNT]), State(*fields[INPUT_COUNT:]) if present >> INPUT_COUNT else None
 
 
-def prepare_state_parts(
-    name: str, state: Any, inputs: Inputs, rows: Optional[int], allow_absent: bool
-) -> tuple[Any, ...]:
-    """Check the four parts of a state or of its gradient. With `rows` None, they only have to agree on a number."""
-    if not isinstance(state, (tuple, list)) or len(state) != 4:
-        came = f"{len(state)} items" if isinstance(state, (tuple, list)) else type(state).__name__
-        raise TypeError(f"{name}: expected a State or a tuple (angle, ssm, k, v), got {came}")
-    angle, ssm, k, v = state
-    if rows is None:
-        check_is_tensor(name + ".angle", angle)
-        rows = angle.shape[0] if angle.dim() > 0 else 0
-    _, _, rank, _, d_state = inputs.q.shape
-    _, _, nheads, headdim = inputs.v.shape
-    dtype, device = inputs.v.dtype, inputs.v.device
-    side = (torch.float32, dtype)
-
-    if not (allow_absent and angle is None):
-        layout = ("n, H, A", (rows, nheads, count_angles(inputs)))
-        check_tensor(name + ".angle", angle, (torch.float32, arithmetic_dtype(dtype)), device, layout)
-    if not (allow_absent and ssm is None):
-        check_tensor(name + ".ssm", ssm, ssm_dtypes(dtype), device, ("n, H, P, N", (rows, nheads, headdim, d_state)))
-    if not (allow_absent and k is None):
-        per_rank = ("n, R, H, N", (rows, rank, nheads, d_state))
-        # The official SISO op leaves the rank axis out.
-        layouts = (per_rank, ("n, H, N", (rows, nheads, d_state))) if rank == 1 else (per_rank,)
-        check_tensor(name + ".k", k, side, device, *layouts)
-        k = k.unsqueeze(1) if k.dim() == 3 else k
-    if not (allow_absent and v is None):
-        check_tensor(name + ".v", v, side, device, ("n, H, P", (rows, nheads, headdim)))
-    return angle, ssm, k, v
+def mask_of(flags: Sequence[Any]) -> int:
+    return sum([1 << index for index, flag in enumerate(flags) if flag])
 
 
-def prepare_state(name: str, state: Any, inputs: Inputs, rows: Optional[int]) -> State:
-    return State(*prepare_state_parts(name, state, inputs, rows, allow_absent=False))
+def spread(values: Sequence[Any], mask: int, count: int) -> list[Any]:
+    """`count` fields: the values where the mask has a bit, and None elsewhere."""
+    remaining = iter(values)
+    return [next(remaining) if mask >> index & 1 else None for index in range(count)]

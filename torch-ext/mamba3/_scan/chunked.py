@@ -19,10 +19,10 @@ from torch import Tensor
 from .._core.checks import arithmetic_dtype
 from .._core.documents import keep_where, take_rows
 from .._state import State
-from .call import Inputs, Options, count_angles, output_layout
 from .chunks import Chunks, cut_into_chunks, entering_chunks, scan_chunks
-from .packing import zero_state
+from .inputs import Inputs, Options, output_layout, sizes_of
 from .phase import phase_advance, wrap_phase
+from .sizes import zero_state
 
 DEFAULT_CHUNK = 64
 # Memory per token grows with the chunk, so a larger hint is not followed.
@@ -36,14 +36,13 @@ def chunked_scan(
     cu_seqlens: Optional[Tensor],
     chunk_size: Optional[int],
 ) -> tuple[Tensor, State]:
-    batch, seqlen = inputs.v.shape[:2]
-    sequences = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
-    dtype, device = inputs.v.dtype, inputs.v.device
+    sizes = sizes_of(inputs, cu_seqlens)
+    batch, seqlen, sequences, *_, dtype, device = sizes
     real = arithmetic_dtype(dtype)
     if initial_state is None:
-        initial_state = zero_state(inputs, sequences)
+        initial_state = zero_state(sizes)
     state_dtypes = (real, real, dtype, dtype)
-    y_shape = output_layout(inputs, options)[1]
+    y_shape = output_layout(sizes, options.keep_ranks)[1]
     if batch * seqlen == 0 or sequences == 0:
         kept = (part.to(part_dtype, copy=True) for part, part_dtype in zip(initial_state, state_dtypes))
         return inputs.v.new_zeros(y_shape), State(*kept)
@@ -96,13 +95,13 @@ def _scan(inputs: Inputs, options: Options, initial: State, chunks: Chunks, real
 
     q, k = per_head(inputs.q, inputs.q_bias), per_head(inputs.k, inputs.k_bias)
     final_angle = initial.angle
-    if inputs.angles is not None and count_angles(inputs) > 0:
+    if inputs.angles is not None and inputs.angles.shape[3] > 0:
         turned = phase_advance(chunked(inputs.angles), dt, options.squash_angles).cumsum(2)
         first_phase = at_first_chunk(initial.angle).double()
         leaving_phase = scan_chunks(first_phase + turned[:, :, -1], None, chunks.continues)
         phase = wrap_phase(entering_chunks(leaving_phase, first_phase, chunks.continues).unsqueeze(2) + turned, real)
         cos, sin = phase.cos().unsqueeze(3), phase.sin().unsqueeze(3)
-        q, k = _rotate(q, cos, sin, options.interleaved), _rotate(k, cos, sin, options.interleaved)
+        q, k = rotate(q, cos, sin, options.interleaved), rotate(k, cos, sin, options.interleaved)
         final_angle = wrap_phase(at_last_chunk(leaving_phase), real)
     raw_v = chunked(inputs.v)
     v = spread_over_ranks(raw_v, inputs.mimo_v)
@@ -141,7 +140,7 @@ def _next_place(chunks: Chunks) -> Tensor:
     return torch.arange(1, chunks.token.numel() + 1, device=chunks.token.device).view_as(chunks.token)
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     num_angles = cos.shape[-1]
     pair_axis = -1 if interleaved else -2
     first, second = x.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(pair_axis)

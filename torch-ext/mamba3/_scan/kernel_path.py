@@ -1,149 +1,105 @@
-"""The `hopper` and `portable` paths: what PyTorch needs to know about their operators."""
+"""The `hopper` and `portable` paths, of the scan and of the layer around it.
+
+Their operators begin alike, with (tensors, present, *settings). What follows is the same for both.
+"""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Optional
+from typing import Any, Callable, Optional
 
 import torch
 from torch import Tensor
 
+from .._core.operators import differentiable, gradient, in_place
 from .._ops import add_op_namespace_prefix, ops
 from .._state import State
-from .call import Inputs, Options, output_layout
-from .packing import INPUT_COUNT, STATE_COUNT, fake_outputs, mask_of, pack, spread, unpack
+from .call import STATE_COUNT, Call, Targets, mask_of, pack, spread, unpack
+from .inputs import Options, output_layout, sizes_of
+from .sizes import zero_state
 
 
-class Route(NamedTuple):
-    """Which kernels run."""
+class KernelPath:
+    def __init__(
+        self,
+        forward: Any,
+        backward: Any,
+        prefill: Any,
+        step: Any,
+        settings: Callable[[Call], tuple[Any, ...]],
+        step_settings: Callable[[Call], tuple[Any, ...]],
+    ) -> None:
+        """Four operators, and what follows `present` in the first three and `tensors` in the last."""
+        self._forward, self._backward = differentiable(forward, _save, self._differentiate), gradient(backward)
+        self._prefill, self._step = in_place(prefill), in_place(step)
+        self._settings, self._step_settings = settings, step_settings
 
-    path: str
-    tf32: bool  # float32 operands may be rounded to TF32
+    def forward(self, call: Call, return_state: bool) -> tuple[Tensor, Optional[State]]:
+        y, *state = self._forward(*pack(call.fields()), *self._settings(call), return_state)
+        return y, State(*state) if return_state else None
 
+    def backward(
+        self, call: Call, wanted: Sequence[bool], dy: Tensor, dstate: Sequence[Optional[Tensor]]
+    ) -> list[Optional[Tensor]]:
+        gradients = self._backward(*pack(call.fields()), *self._settings(call), mask_of(wanted), dy, *dstate)
+        return spread(gradients, mask_of(wanted), len(wanted))
 
-def route_for(path: str, dtype: torch.dtype) -> Route:
-    return Route(path, dtype == torch.float32 and _allows_tf32())
+    def prefill(self, call: Call, slots: Optional[Tensor], has_state: Optional[Tensor]) -> Tensor:
+        assert call.state is not None
+        return self._prefill(*pack(call.inputs), *self._settings(call), *call.state, slots, has_state)
 
+    def step(self, call: Call, given: list[Tensor], targets: Targets) -> None:
+        self._step(given, *self._step_settings(call), *targets.state, *targets[1:])
 
-@torch.compiler.assume_constant_result  # compiled code is guarded on the switch
-def _allows_tf32() -> bool:
-    return torch.backends.cuda.matmul.fp32_precision == "tf32"
-
-
-def forward(
-    path: str,
-    inputs: Inputs,
-    options: Options,
-    initial_state: Optional[State],
-    cu_seqlens: Optional[Tensor],
-    return_state: bool,
-) -> tuple[Tensor, Optional[State]]:
-    tensors, present = pack(inputs, initial_state)
-    rest = (present, cu_seqlens, *route_for(path, inputs.v.dtype), *options, return_state)
-    if torch.compiler.is_compiling():
-        y, *state = ops.scan_forward(tensors, *rest)
-    else:
-        y, *state = _EagerForward.apply(rest, *tensors)
-    return y, State(*state) if return_state else None
-
-
-def prefill(
-    path: str,
-    inputs: Inputs,
-    options: Options,
-    pool: State,
-    slots: Optional[Tensor],
-    has_state: Optional[Tensor],
-    cu_seqlens: Optional[Tensor],
-) -> Tensor:
-    return ops.scan_prefill(
-        *pack(inputs, None), cu_seqlens, *route_for(path, inputs.v.dtype), *options, *pool, slots, has_state
-    )
+    def _differentiate(self, ctx: Any, doutputs: Sequence[Any], needed: Sequence[bool]) -> list[Optional[Tensor]]:
+        saved, count = ctx.saved_tensors, ctx.count
+        tensors, indices, needed = list(saved[:count]), iter(saved[count:]), needed[:count]
+        settings = [next(indices) if setting is Tensor else setting for setting in ctx.settings]
+        dy, *dstate = doutputs
+        dy = tensors[0].new_zeros(ctx.y_shape) if dy is None else dy
+        wanted = mask_of(spread(needed, ctx.present, ctx.present.bit_length()))
+        gradients = self._backward(tensors, ctx.present, *settings, wanted, dy, *(dstate or [None] * STATE_COUNT))
+        return spread(gradients, mask_of(needed), count)
 
 
-def backward(
-    path: str,
-    dy: Tensor,
-    dstate: Optional[Sequence[Optional[Tensor]]],
-    inputs: Inputs,
-    options: Options,
-    initial_state: Optional[State],
-    cu_seqlens: Optional[Tensor],
-) -> tuple[Inputs, Optional[State]]:
-    tensors, present = pack(inputs, initial_state)
-    with torch.no_grad():
-        gradients = ops.scan_backward(
-            tensors,
-            present,
-            cu_seqlens,
-            *route_for(path, inputs.v.dtype),
-            *options,
-            present,
-            dy,
-            *(dstate or [None] * STATE_COUNT),
-        )
-    return unpack(gradients, present)
+def _save(ctx: Any, arguments: tuple[Any, ...], outputs: list[Tensor]) -> None:
+    tensors, ctx.present, *settings, _ = arguments
+    ctx.save_for_backward(*tensors, *[setting for setting in settings if isinstance(setting, Tensor)])
+    ctx.settings = [Tensor if isinstance(setting, Tensor) else setting for setting in settings]
+    ctx.count, ctx.y_shape = len(tensors), outputs[0].shape
+    ctx.set_materialize_grads(False)
+
+
+def fake_outputs(tensors: list[Tensor], present: int, cu_seqlens: Optional[Tensor], options: Options) -> list[Tensor]:
+    """y and the four parts of the state, as every forward operator lays them out."""
+    sizes = sizes_of(unpack(tensors, present)[0], cu_seqlens)
+    return [tensors[0].new_empty(output_layout(sizes, options.keep_ranks)[1]), *zero_state(sizes)]
+
+
+def fake_gradients(tensors: list[Tensor], present: int, *rest: Any) -> list[Tensor]:
+    wanted, fields = rest[-2 - STATE_COUNT], spread(tensors, present, present.bit_length())
+    return [field.new_empty(field.shape) for index, field in enumerate(fields) if wanted >> index & 1]
+
+
+SCAN_KERNELS = KernelPath(
+    ops.scan_forward.default,
+    ops.scan_backward.default,
+    ops.scan_prefill.default,
+    ops.portable_step.default,
+    settings=lambda call: (call.cu_seqlens, call.path, call.tf32, *call.options),
+    step_settings=lambda call: (pack(call.inputs)[1], *call.options),
+)
 
 
 @torch.library.register_fake(add_op_namespace_prefix("scan_forward"))
-def _forward_fake(tensors: list[Tensor], present: int, cu_seqlens: Optional[Tensor], *settings: Any) -> list[Tensor]:
-    _, _, *options, return_state = settings
+def _forward_fake(tensors: list[Tensor], present: int, cu_seqlens: Optional[Tensor], *rest: Any) -> list[Tensor]:
+    _, _, *options, return_state = rest
     outputs = fake_outputs(tensors, present, cu_seqlens, Options(*options))
     return outputs if return_state else outputs[:1]
 
 
-@torch.library.register_fake(add_op_namespace_prefix("scan_backward"))
-def _backward_fake(tensors: list[Tensor], present: int, cu_seqlens: Optional[Tensor], *rest: Any) -> list[Tensor]:
-    wanted = rest[len(Route._fields) + len(Options._fields)]
-    fields = spread(tensors, present, INPUT_COUNT + STATE_COUNT)
-    return [field.new_empty(field.shape) for index, field in enumerate(fields) if wanted >> index & 1]
-
-
 @torch.library.register_fake(add_op_namespace_prefix("scan_prefill"))
-def _prefill_fake(tensors: list[Tensor], present: int, cu_seqlens: Optional[Tensor], *rest: Any) -> Tensor:
-    options = Options(*rest[len(Route._fields) :][: len(Options._fields)])
-    return fake_outputs(tensors, present, cu_seqlens, options)[0]
+def _prefill_fake(*call: Any) -> Tensor:
+    return _forward_fake(*call[: -2 - STATE_COUNT], False)[0]
 
 
-def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    tensors, ctx.present, cu_seqlens, path, tf32, *options, _ = inputs
-    ctx.route, ctx.options = Route(path, tf32), Options(*options)
-    ctx.save_for_backward(cu_seqlens, *tensors)
-    ctx.set_materialize_grads(False)
-
-
-def _gradients(ctx: Any, doutputs: Sequence[Optional[Tensor]], needed: Sequence[bool]) -> list[Optional[Tensor]]:
-    cu_seqlens, *tensors = ctx.saved_tensors
-    dy, *dstate = doutputs
-    if dy is None:
-        inputs, _ = unpack(tensors, ctx.present)
-        dy = inputs.v.new_zeros(output_layout(inputs, ctx.options)[1])
-    wanted = mask_of(spread(needed, ctx.present, INPUT_COUNT + STATE_COUNT))
-    gradients = ops.scan_backward(
-        tensors, ctx.present, cu_seqlens, *ctx.route, *ctx.options, wanted, dy, *(dstate or [None] * STATE_COUNT)
-    )
-    return spread(gradients, mask_of(needed), len(needed))
-
-
-def _differentiate(ctx: Any, doutputs: list[Optional[Tensor]]) -> tuple[Any, ...]:
-    return _gradients(ctx, doutputs, ctx.needs_input_grad[0]), None, None, *[None] * len(ctx.route + ctx.options), None
-
-
-class _EagerForward(torch.autograd.Function):
-    """The formula that is registered below, without its wrapper for lists of tensors, which costs 100 us a call."""
-
-    @staticmethod
-    def forward(ctx: Any, rest: tuple[Any, ...], *tensors: Tensor) -> tuple[Tensor, ...]:
-        _save_inputs(ctx, (tensors, *rest), None)
-        with torch._C._AutoDispatchBelowAutograd():
-            return tuple(ops.scan_forward.default(tensors, *rest))
-
-    @staticmethod
-    def backward(ctx: Any, *doutputs: Optional[Tensor]) -> tuple[Optional[Tensor], ...]:
-        return None, *_gradients(ctx, doutputs, ctx.needs_input_grad[1:])
-
-
-def refuse_second_derivative(ctx: Any, *dgradients: Any) -> None:
-    raise RuntimeError('mamba3: the CUDA kernels have no second derivative; path="torch" has one')
-
-
-torch.library.register_autograd(add_op_namespace_prefix("scan_forward"), _differentiate, setup_context=_save_inputs)
-torch.library.register_autograd(add_op_namespace_prefix("scan_backward"), refuse_second_derivative)
+torch.library.register_fake(add_op_namespace_prefix("scan_backward"), fake_gradients)
+torch.library.register_fake(add_op_namespace_prefix("portable_step"), lambda *call: None)

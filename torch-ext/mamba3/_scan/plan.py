@@ -7,10 +7,12 @@ import operator
 from typing import NamedTuple
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
-from .._core.device import Card, card_of
+from .._core import device as devices
+from .._core.device import Card
+from .._core.internals import constant_when_compiled, untraced
 from .._ops import ops
+from .sizes import Sizes
 
 # Assumed for a card known only by its capability: an H100 SXM's.
 _ASSUMED_SM_COUNT = 132
@@ -60,8 +62,8 @@ def dispatch(
         raise ValueError(f"path must be a string or None, got {path!r}")
     if device is not None and capability is not None:
         raise ValueError("give device or capability, not both")
-    with _disable_current_modes():  # or torch.export would record the question in its graph
-        card = card_of(device) if capability is None else _card_with(capability)
+    with untraced():
+        card = devices.card_of(device) if capability is None else _card_with(capability)
         fields = ops.plan(
             op=op,
             batch=_integer("batch", batch),
@@ -80,28 +82,19 @@ def dispatch(
     return Plan(*fields)
 
 
-def choose_path(
-    op: str,
-    *,
-    headdim: int,
-    d_state: int,
-    num_angles: int,
-    mimo_rank: int,
-    dtype: torch.dtype,
-    device: torch.device,
-    path: str | None,
-) -> str:
-    """The path that serves tensors on `device`: cheap enough for every call, and a constant under torch.compile."""
+def choose_path(op: str, sizes: Sizes, path: str | None) -> str:
+    """The path that serves these sizes: cheap enough for every call, and a constant under torch.compile."""
+    _, _, _, _, headdim, d_state, num_angles, rank, dtype, device = sizes
     index = operator.index  # specialises a symbolic size
     chosen, refusal = _constant_choice(
-        op, index(headdim), index(d_state), index(num_angles), index(mimo_rank), dtype, device, path
+        op, index(headdim), index(d_state), index(num_angles), index(rank), dtype, device, path
     )
     if refusal:
         raise ValueError(refusal)
     return chosen
 
 
-@torch.compiler.assume_constant_result
+@constant_when_compiled
 def _constant_choice(*call: object) -> tuple[str, str]:
     # A plain function, because the compiler traces through a cache's wrapper.
     return _cached_choice(*call)

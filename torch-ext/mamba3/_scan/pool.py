@@ -5,23 +5,14 @@ from typing import Optional
 import torch
 from torch import Tensor
 
-from .._core.checks import INDEX_DTYPES, check_tensor
 from .._core.documents import put_rows, take_rows
 from .._state import State
 from .rounding import round_stochastically
 
 
-def check_slots(slots: Optional[Tensor], pool: State, sequences: int) -> None:
-    if slots is not None:
-        check_tensor("slots", slots, INDEX_DTYPES, pool.ssm.device, ("n,", (sequences,)))
-    elif pool.ssm.shape[0] != sequences:
-        raise ValueError(f"state: expected {sequences} rows, one per sequence, or `slots`, got {pool.ssm.shape[0]}")
-
-
-def prepare_slots(slots: Optional[Tensor], pool: State, sequences: int) -> Tensor:
-    """Check `slots`. By default sequence i uses row i."""
-    check_slots(slots, pool, sequences)
-    return torch.arange(sequences, device=pool.ssm.device) if slots is None else slots
+def slots_or_rows(slots: Optional[Tensor], sequences: int, device: torch.device) -> Tensor:
+    """By default sequence i uses row i."""
+    return torch.arange(sequences, device=device) if slots is None else slots
 
 
 def in_pool(slots: Tensor, pool: State) -> Tensor:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from .._state import State
-from .call import Inputs, Options, count_angles, count_sequences, output_layout, prepare_inputs, prepare_state
+from .inputs import Inputs, Options, check_inputs, output_layout
+from .sizes import check_state
 
 
 def reference(
@@ -29,19 +30,17 @@ def reference(
     Slow, and differentiable by autograd. It takes the arguments of `forward` but for `chunk_size` and `path`, and
     reads `cu_seqlens` on the host.
     """
-    inputs, settings = prepare_inputs(q, k, v, adt, dt, trap, **options)
-    sequences = count_sequences(inputs, cu_seqlens)
-    _, seqlen, rank, _, d_state = inputs.q.shape
-    _, _, nheads, headdim = inputs.v.shape
+    inputs, settings, sizes = check_inputs("reference", (q, k, v, adt, dt, trap), options, cu_seqlens)
+    _, seqlen, sequences, nheads, headdim, d_state, num_angles, rank, _, _ = sizes
     if initial_state is None:
-        shapes = (nheads, count_angles(inputs)), (nheads, headdim, d_state), (rank, nheads, d_state), (nheads, headdim)
+        shapes = (nheads, num_angles), (nheads, headdim, d_state), (rank, nheads, d_state), (nheads, headdim)
         state = State(*[v.new_zeros(sequences, *shape, dtype=torch.float64) for shape in shapes])
     else:
-        state = State(*[part.double() for part in prepare_state("initial_state", initial_state, inputs, sequences)])
+        state = State(*[part.double() for part in check_state("initial_state", initial_state, sizes)])
     fields: Any = [None if x is None else x.double() for x in inputs]
     inputs = Inputs(*fields)
 
-    y = inputs.v.new_zeros(output_layout(inputs, settings)[1])
+    y = inputs.v.new_zeros(output_layout(sizes, settings.keep_ranks)[1])
     if cu_seqlens is None:
         state = _run(inputs, settings, state, 0, seqlen, y)
     elif sequences > 0:

@@ -1,8 +1,4 @@
-"""The `torch` path: the chunked scan as a pair of operators.
-
-As operators, they are opaque to torch.compile, so one graph serves every length. Only the inputs are kept for the
-backward, which runs the scan again under autograd.
-"""
+"""The `torch` path: the interface of paths.py, on the chunked scan."""
 
 from collections.abc import Sequence
 from typing import Any, Optional
@@ -10,132 +6,74 @@ from typing import Any, Optional
 import torch
 from torch import Tensor
 
-from .._core.device import without_autocast
-from .._ops import add_op_namespace_prefix, ops
+from .._core.documents import keep_where, sequence_bounds, sequence_of, take_rows
+from .._core.internals import transforms_are_active
 from .._state import State
-from .call import Inputs, Options
-from .chunked import chunked_scan
-from .packing import STATE_COUNT, fake_outputs, mask_of, pack, spread, unpack
+from . import torch_operators
+from .call import Call, Targets, mask_of, pack, spread
+from .inputs import Inputs
+from .pool import in_pool, read_rows, slots_or_rows, write_rows
 
-_CALL_SCHEMA = (
-    "Tensor[] tensors, int present, Tensor? cu_seqlens, int? chunk_size, "
-    "bool interleaved, bool squash_angles, float norm_eps, bool keep_ranks"
-)
-torch.library.define(add_op_namespace_prefix("torch_forward"), f"({_CALL_SCHEMA}) -> Tensor[]")
-torch.library.define(
-    add_op_namespace_prefix("torch_backward"), f"(Tensor?[] doutputs, bool[] wanted, {_CALL_SCHEMA}) -> Tensor[]"
-)
+_TOKEN_AXES = {"q": 1, "k": 1, "v": 1, "z": 1, "angles": 1, "adt": 2, "dt": 2, "trap": 2}
 
 
-def forward(
-    inputs: Inputs,
-    options: Options,
-    initial_state: Optional[State],
-    cu_seqlens: Optional[Tensor],
-    return_state: bool,
-    *,
-    chunk_size: Optional[int] = None,
-) -> tuple[Tensor, Optional[State]]:
-    tensors, present = pack(inputs, initial_state)
-    y, *state = ops.torch_forward(tensors, present, cu_seqlens, chunk_size, *options)
+def forward(call: Call, return_state: bool) -> tuple[Tensor, Optional[State]]:
+    run: Any = torch_operators.traceable_forward if transforms_are_active() else torch_operators.forward
+    y, *state = run(*pack(call.fields()), call.cu_seqlens, call.chunk_size, *call.options)
     return y, State(*state) if return_state else None
 
 
 def backward(
-    dy: Tensor,
-    dstate: Optional[Sequence[Optional[Tensor]]],
-    inputs: Inputs,
-    options: Options,
-    initial_state: Optional[State],
-    cu_seqlens: Optional[Tensor],
-) -> tuple[Inputs, Optional[State]]:
-    tensors, present = pack(inputs, initial_state)
-    doutputs = [dy, *([None] * STATE_COUNT if dstate is None else dstate)]
-    with torch.no_grad():
-        gradients = ops.torch_backward(doutputs, [True] * len(tensors), tensors, present, cu_seqlens, None, *options)
-    return unpack(gradients, present)
+    call: Call, wanted: Sequence[bool], dy: Tensor, dstate: Sequence[Optional[Tensor]]
+) -> list[Optional[Tensor]]:
+    fields = call.fields()
+    flags = [flag for flag, field in zip(wanted, fields) if field is not None]
+    settings = call.cu_seqlens, call.chunk_size, *call.options
+    gradients = torch_operators.backward([dy, *dstate], flags, *pack(fields), *settings)
+    return spread(gradients, mask_of(wanted), len(wanted))
 
 
-def _compact(x: Tensor) -> Tensor:
-    """A copy with the strides that the fake implementations promise, on axes of size 1 too."""
-    return x.clone(memory_format=torch.contiguous_format)
+def prefill(call: Call, slots: Optional[Tensor], has_state: Optional[Tensor]) -> Tensor:
+    pool, seqlen, device = call.state, call.sizes.seqlen, call.sizes.device
+    assert pool is not None
+    rows = slots_or_rows(slots, call.sizes.sequences, device)
+    is_real = in_pool(rows, pool)
+    initial = read_rows(pool, rows, is_real if has_state is None else is_real & has_state)
+    y, final = forward(call._replace(state=initial), True)
+    assert final is not None
+    write_rows(pool, rows, is_real, final)
+    if slots is None:
+        return y
+    if call.cu_seqlens is None:
+        return keep_where(is_real, y)
+    bounds = sequence_bounds(1, seqlen, call.cu_seqlens, device)
+    owner, is_owned = sequence_of(torch.arange(seqlen, device=device), bounds)
+    return keep_where(take_rows(is_real.int(), owner, is_owned).bool().unsqueeze(0), y)
 
 
-def _outputs(
-    tensors: list[Tensor], present: int, cu_seqlens: Optional[Tensor], chunk_size: Optional[int], *options: Any
-) -> list[Tensor]:
-    inputs, initial_state = unpack(tensors, present)
-    with without_autocast(inputs.v.device):
-        y, state = chunked_scan(inputs, Options(*options), initial_state, cu_seqlens, chunk_size)
-    return [y, *state]
-
-
-def _gradients(
-    doutputs: Sequence[Optional[Tensor]], wanted: list[bool], leaves: list[Tensor], *call: Any, create_graph: bool
-) -> list[Tensor]:
-    pairs = [(out, dout) for out, dout in zip(_outputs(leaves, *call), doutputs) if out.requires_grad]
-    outputs = [out for out, dout in pairs if dout is not None]
-    seeds = [dout for _, dout in pairs if dout is not None]
-    targets = [leaf for leaf, is_wanted in zip(leaves, wanted) if is_wanted]
-    if not outputs:
-        return [torch.zeros_like(target) for target in targets]
-    with without_autocast(leaves[0].device):
-        return list(torch.autograd.grad(outputs, targets, seeds, create_graph=create_graph, materialize_grads=True))
-
-
-@torch.library.impl(add_op_namespace_prefix("torch_forward"), "default")
-def _forward_op(*call: Any) -> list[Tensor]:
-    return [_compact(output) for output in _outputs(*call)]
-
-
-@torch.library.impl(add_op_namespace_prefix("torch_backward"), "default")
-def _backward_op(
-    doutputs: list[Optional[Tensor]],
-    wanted: list[bool],
-    tensors: list[Tensor],
-    present: int,
-    cu_seqlens: Optional[Tensor],
-    *settings: Any,
-) -> list[Tensor]:
-    # Inside an operator autograd is switched off in the dispatcher. Leaving inference mode switches it back on.
-    with torch.inference_mode(False), torch.enable_grad():
-        leaves = [
-            (tensor.clone() if tensor.is_inference() else tensor).detach().requires_grad_(is_wanted)
-            for tensor, is_wanted in zip(tensors, wanted)
-        ]
-        gradients = _gradients(doutputs, wanted, leaves, present, cu_seqlens, *settings, create_graph=False)
-    return [_compact(gradient.detach()) for gradient in gradients]
-
-
-@torch.library.register_fake(add_op_namespace_prefix("torch_forward"))
-def _forward_fake(
-    tensors: list[Tensor], present: int, cu_seqlens: Optional[Tensor], chunk_size: Optional[int], *options: Any
-) -> list[Tensor]:
-    return fake_outputs(tensors, present, cu_seqlens, Options(*options))
-
-
-@torch.library.register_fake(add_op_namespace_prefix("torch_backward"))
-def _backward_fake(doutputs: Any, wanted: list[bool], tensors: list[Tensor], *call: Any) -> list[Tensor]:
-    return [tensor.new_empty(tensor.shape) for tensor, is_wanted in zip(tensors, wanted) if is_wanted]
-
-
-def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    tensors, ctx.present, cu_seqlens, *ctx.settings = inputs
-    ctx.save_for_backward(cu_seqlens, *tensors)
-    # Zeros in place of an unused output's gradient would spread that output's NaNs.
-    ctx.set_materialize_grads(False)
-
-
-def _differentiate(ctx: Any, doutputs: list[Optional[Tensor]]) -> tuple[Any, ...]:
-    cu_seqlens, *tensors = ctx.saved_tensors
-    wanted = list(ctx.needs_input_grad[0])
-    call = (ctx.present, cu_seqlens, *ctx.settings)
-    if torch.is_grad_enabled():
-        # A second derivative needs the graph. The views keep the gradients apart when one tensor is given twice.
-        gradients = _gradients(doutputs, wanted, [x.view_as(x) for x in tensors], *call, create_graph=True)
+def step(call: Call, given: list[Tensor], targets: Targets) -> None:
+    pool = call.state
+    assert pool is not None
+    slots = slots_or_rows(targets.slots, call.sizes.batch, call.sizes.device)
+    out_slots = slots if targets.out_slots is None else targets.out_slots
+    if out_slots.dim() == 1:
+        runs = [(call.inputs, out_slots)]
     else:
-        gradients = ops.torch_backward(doutputs, wanted, tensors, *call)
-    return (spread(gradients, mask_of(wanted), len(wanted)), *[None] * len(call))
+        runs = [(_token(call.inputs, t), out_slots[:, t]) for t in range(call.sizes.seqlen)]
+    is_real = in_pool(slots, pool)
+    state: Any = read_rows(pool, slots, is_real)
+    outputs = []
+    for tokens, destination in runs:
+        y, state = forward(call._replace(inputs=tokens, state=state), True)
+        write_rows(pool, destination, is_real, state, targets.seed)
+        outputs.append(y)
+    if outputs:
+        targets.y.copy_(keep_where(is_real, torch.cat(outputs, 1)).reshape(targets.y.shape))
 
 
-torch.library.register_autograd(add_op_namespace_prefix("torch_forward"), _differentiate, setup_context=_save_inputs)
+def _token(inputs: Inputs, t: int) -> Inputs:
+    fields: Any = [
+        x.narrow(_TOKEN_AXES[name], t, 1) if name in _TOKEN_AXES and x is not None else x
+        for name, x in zip(Inputs._fields, inputs)
+    ]
+    return Inputs(*fields)

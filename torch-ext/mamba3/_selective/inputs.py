@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple, Optional
 
-import torch
 from torch import Tensor
 
 from .._core.checks import (
@@ -30,10 +29,6 @@ class ScanInputs(NamedTuple):
     z: Optional[Tensor]
     delta_bias: Optional[Tensor]
     initial_state: Optional[Tensor]
-
-
-def real_dtype(x: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)
 
 
 def check_groups(name: str, groups: int, what: str, count: int) -> None:

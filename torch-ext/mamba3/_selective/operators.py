@@ -1,15 +1,18 @@
 """What PyTorch needs to know about the scan's operators. Each path has a pair, with the same arguments."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, Callable, Optional
 
 import torch
 from torch import Tensor
 
+from .._core.checks import arithmetic_dtype
 from .._core.device import without_autocast
+from .._core.operators import differentiable, gradient
 from .._ops import add_op_namespace_prefix, ops
 from . import torch_path
-from .inputs import ScanInputs, real_dtype
+from .inputs import ScanInputs
 
 _COUNT = len(ScanInputs._fields)
 _ARGUMENTS = (
@@ -48,7 +51,7 @@ def _kernel_checkpoints(inputs: ScanInputs, keep: bool) -> Tensor:
 
 def _forward_fake(empty_checkpoints: Callable[[ScanInputs, bool], Tensor], *call: Any) -> tuple[Tensor, Tensor, Tensor]:
     inputs = ScanInputs(*call[:_COUNT])
-    last = inputs.u.new_empty(inputs.u.shape[0], *inputs.A.shape, dtype=real_dtype(inputs.u))
+    last = inputs.u.new_empty(inputs.u.shape[0], *inputs.A.shape, dtype=arithmetic_dtype(inputs.u.dtype))
     return torch_path.empty_in_layout_of(inputs.u), last, empty_checkpoints(inputs, call[-1])
 
 
@@ -63,39 +66,27 @@ def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(
-    forward: Any, backward: Any, ctx: Any, dy: Optional[Tensor], dlast: Optional[Tensor], _: Any
-) -> tuple[Optional[Tensor], ...]:
-    *tensors, checkpoints = ctx.saved_tensors
-    if not ctx.has_checkpoints:  # a graph that was traced for inference
-        checkpoints = forward(*tensors, ctx.softplus, True)[2]
-    dy = torch.zeros_like(tensors[0]) if dy is None else dy
-    gradients = iter(backward(*tensors, ctx.softplus, checkpoints, dy, dlast))
-    return *[None if tensor is None else next(gradients) for tensor in tensors], None, None
+def _scan_on(forward: Any, backward: Any) -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
+    run_backward = gradient(backward)
 
+    def differentiate(ctx: Any, doutputs: Sequence[Optional[Tensor]], needed: Sequence[bool]) -> list[Optional[Tensor]]:
+        (*tensors, checkpoints), (dy, dlast, _) = ctx.saved_tensors, doutputs
+        if not ctx.has_checkpoints:  # the forward could not know that it would be differentiated
+            checkpoints = forward(*tensors, ctx.softplus, True)[2]
+        dy = torch.zeros_like(tensors[0]) if dy is None else dy
+        gradients = iter(run_backward(*tensors, ctx.softplus, checkpoints, dy, dlast))
+        return [None if tensor is None else next(gradients) for tensor in tensors]
 
-def _refuse_second_derivative(ctx: Any, *dgradients: Any) -> None:
-    raise RuntimeError("mamba3: selective_scan_fn has no second derivative; selective_scan_reference has one")
+    return differentiable(forward, _save_inputs, differentiate)
 
 
 torch.library.register_fake(
     add_op_namespace_prefix("torch_selective_forward"), functools.partial(_forward_fake, torch_path.empty_checkpoints)
 )
 torch.library.register_fake(add_op_namespace_prefix("torch_selective_backward"), _backward_fake)
-torch.library.register_autograd(
-    add_op_namespace_prefix("torch_selective_forward"),
-    functools.partial(_differentiate, ops.torch_selective_forward, ops.torch_selective_backward),
-    setup_context=_save_inputs,
-)
-torch.library.register_autograd(add_op_namespace_prefix("torch_selective_backward"), _refuse_second_derivative)
-
 torch.library.register_fake(
     add_op_namespace_prefix("selective_forward"), functools.partial(_forward_fake, _kernel_checkpoints)
 )
 torch.library.register_fake(add_op_namespace_prefix("selective_backward"), _backward_fake)
-torch.library.register_autograd(
-    add_op_namespace_prefix("selective_forward"),
-    functools.partial(_differentiate, ops.selective_forward, ops.selective_backward),
-    setup_context=_save_inputs,
-)
-torch.library.register_autograd(add_op_namespace_prefix("selective_backward"), _refuse_second_derivative)
+scan_in_torch = _scan_on(ops.torch_selective_forward.default, ops.torch_selective_backward.default)
+scan_on_kernels = _scan_on(ops.selective_forward.default, ops.selective_backward.default)

@@ -5,9 +5,8 @@ from typing import Optional, Union
 import torch
 from torch import Tensor
 
-from .._ops import ops
-from . import operators  # noqa: F401 (registers them)
 from .inputs import ScanInputs, prepare_scan, uses_kernels
+from .operators import scan_in_torch, scan_on_kernels
 
 
 def selective_scan_fn(
@@ -44,6 +43,7 @@ def selective_scan_fn(
     """
     inputs = prepare_scan(ScanInputs(u, delta, A, B, C, D, z, delta_bias, initial_state))
     trains = torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in inputs])  # noqa: C419
-    run = ops.selective_forward if uses_kernels(u, path) else ops.torch_selective_forward
+    trains = trains and not torch.jit.is_tracing()  # a trace must be the same with and without autograd
+    run = scan_on_kernels if uses_kernels(u, path) else scan_in_torch
     y, last_state, _ = run(*inputs, bool(delta_softplus), trains)
     return (y, last_state) if return_last_state else y

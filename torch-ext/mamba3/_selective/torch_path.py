@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .inputs import ScanInputs, real_dtype
+from .._core.checks import arithmetic_dtype
+from .inputs import ScanInputs
 
 TILE = 64
 
@@ -38,12 +39,12 @@ def empty_checkpoints(inputs: ScanInputs, keep: bool) -> Tensor:
     """Flat, since an axis of tiles would make torch.compile treat one tile as a special case."""
     batch, dim, length = inputs.u.shape
     tiles = (length + TILE - 1) // TILE if keep else 0
-    return inputs.u.new_empty(tiles * batch * dim * inputs.A.shape[1], dtype=real_dtype(inputs.u))
+    return inputs.u.new_empty(tiles * batch * dim * inputs.A.shape[1], dtype=arithmetic_dtype(inputs.u.dtype))
 
 
 class _Scan:
     def __init__(self, inputs: ScanInputs, softplus: bool) -> None:
-        self.real, groups = real_dtype(inputs.u), count_groups(inputs)
+        self.real, groups = arithmetic_dtype(inputs.u.dtype), count_groups(inputs)
         batch, dim, length = inputs.u.shape
         self.channels = (groups, dim // groups)
         self.state_shape = (batch, *self.channels, inputs.A.shape[1])

@@ -10,15 +10,19 @@ from .._core.checks import (
     FLOAT_DTYPES,
     INDEX_DTYPES,
     MAX_D_STATE,
+    arithmetic_dtype,
     check_axes,
     check_is_tensor,
     check_range,
     check_tensor,
+    check_untransformed,
+    check_written,
     parameter_dtypes,
 )
 from .._core.documents import keep_where, put_rows, take_rows
+from .._core.operators import in_place
 from .._ops import add_op_namespace_prefix, ops
-from .inputs import check_groups, real_dtype, uses_kernels
+from .inputs import check_groups, uses_kernels
 
 
 def selective_state_update(
@@ -54,7 +58,8 @@ def selective_state_update(
         y, with the shape and dtype of x.
     """
     _check_update(state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices)
-    run = ops.selective_update if uses_kernels(x, path) else ops.torch_selective_update
+    check_untransformed("selective_state_update", state, x, dt, A, B, C, D, z, dt_bias)
+    run = _kernel_update if uses_kernels(x, path) else _update_in_torch
     with torch.no_grad():
         return run(state, x, dt, A, B, C, D, z, dt_bias, bool(dt_softplus), state_batch_indices)
 
@@ -80,8 +85,7 @@ def _check_update(
     check_tensor("x", x, FLOAT_DTYPES, device, wide)
     check_tensor("state", state, side, device)
     check_range("state", "a state size N", d_state, 1, MAX_D_STATE)
-    if any([stride == 0 and size > 1 for size, stride in zip(state.shape, state.stride())]):  # noqa: C419
-        raise ValueError(f"state: expected memory of its own for each element, got strides {state.stride()}")
+    check_written("state", state)
     check_tensor("dt", dt, side, device, wide)
     check_tensor("A", A, side, device, (f"{axes}, N", (*channels, d_state)))
     check_is_tensor("B", B)
@@ -129,7 +133,7 @@ def _torch_update(
         side = side.repeat_interleave(x.shape[1] // side.shape[1], 1)
         return side if x.dim() == 2 else side[:, :, None]
 
-    real = real_dtype(x)
+    real = arithmetic_dtype(x.dtype)
     u, dt = x.to(real), dt.to(real)
     if dt_bias is not None:
         dt = dt + dt_bias
@@ -157,3 +161,5 @@ def _update_fake(state: Tensor, x: Tensor, *rest: Any) -> Tensor:
 
 torch.library.register_fake(add_op_namespace_prefix("torch_selective_update"), _update_fake)
 torch.library.register_fake(add_op_namespace_prefix("selective_update"), _update_fake)
+_kernel_update = in_place(ops.selective_update.default)
+_update_in_torch = in_place(ops.torch_selective_update.default)

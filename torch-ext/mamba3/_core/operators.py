@@ -1,0 +1,118 @@
+"""How an operator meets autograd, forward mode, `torch.func` and the version counters of tensors.
+
+`torch.library.register_autograd` would drop a tangent in silence, and its handling of lists costs 100 us a call.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Callable, Optional
+
+import torch
+from torch import Tensor
+
+from .._ops import ops
+from . import internals
+
+# (ctx, the operator's arguments, its result)
+Save = Callable[[Any, tuple[Any, ...], Any], None]
+# (ctx, a gradient per output, whether each tensor argument needs one) to the gradients of the leading tensor arguments.
+# An absent optional tensor keeps its place among them, and a list takes a place per item.
+Differentiate = Callable[[Any, Sequence[Any], Sequence[bool]], Sequence[Optional[Tensor]]]
+
+_library = torch.library.Library(ops.plan.default.namespace, "IMPL")
+
+
+def differentiable(operator: Any, save: Save, differentiate: Differentiate) -> Callable[..., Any]:
+    """Register the formula, and return a function that calls the operator at the least cost."""
+    schema = internals.schema_of(operator)
+    name, returns_list = schema.name.partition("::")[2], isinstance(schema.returns[0].type, torch.ListType)
+    kinds = [argument.type for argument in schema.arguments]
+    places = [(index, isinstance(kind, torch.ListType)) for index, kind in enumerate(kinds) if "Tensor" in str(kind)]
+
+    def forward(ctx: Any, arguments: tuple[Any, ...], *tensors: Optional[Tensor]) -> Any:
+        with internals.below_autograd():
+            result = operator(*arguments)
+            save(ctx, arguments, result)
+        return tuple(result) if returns_list else result
+
+    def backward(ctx: Any, *doutputs: Optional[Tensor]) -> tuple[Optional[Tensor], ...]:
+        needed = ctx.needs_input_grad[1:]
+        gradients = differentiate(ctx, doutputs, needed)
+        return None, *gradients, *[None] * (len(needed) - len(gradients))
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    formula: Any = type(name, (torch.autograd.Function,), methods)
+
+    def record(*arguments: Any) -> Any:
+        tensors = [x for index, is_list in places for x in (arguments[index] if is_list else (arguments[index],))]
+        is_recorded = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+        if internals.transforms_are_active():
+            _check_transforms(name, tensors, is_recorded)
+        if is_recorded:
+            result = formula.apply(arguments, *tensors)
+            return list(result) if returns_list else result
+        with internals.below_autograd():
+            return operator(*arguments)
+
+    def call(*arguments: Any) -> Any:
+        return record(*arguments) if internals.is_plain_eager() else operator(*arguments)
+
+    _library.impl(operator, record, "Autograd")
+    torch.library.register_vmap(operator, lambda info, axes, *arguments: _map(operator, info, axes, arguments))
+    return call
+
+
+def gradient(operator: Any) -> Callable[..., Any]:
+    """`differentiable` for an operator that computes gradients, and has none itself."""
+
+    def refuse(*_: Any) -> Any:
+        raise _unsupported(internals.schema_of(operator).name.partition("::")[2], "has no second derivative")
+
+    return differentiable(operator, lambda *_: None, refuse)
+
+
+def in_place(operator: Any) -> Any:
+    """Make the operator count as a write, so that autograd notices when it overwrites a saved tensor."""
+    arguments = internals.schema_of(operator).arguments
+    written = [index for index, x in enumerate(arguments) if x.alias_info is not None and x.alias_info.is_write]
+
+    def count_writes(*call: Any) -> Any:
+        internals.bump_versions([call[index] for index in written])
+        with internals.below_version_counting():
+            return operator(*call)
+
+    _library.impl(operator, count_writes, "ADInplaceOrView")
+    return unrecorded(operator)
+
+
+def unrecorded(operator: Any) -> Any:
+    """Let the operator pass autograd by. If it writes a tensor, its caller bumps that tensor's version."""
+    _library.impl(operator, torch.library.fallthrough_kernel, "Autograd")
+    return operator
+
+
+def _check_transforms(name: str, tensors: Sequence[Optional[Tensor]], is_recorded: bool) -> None:
+    if any(x is not None and internals.has_tangent(x) for x in tensors):
+        raise _unsupported(name, "has no forward-mode derivative")
+    if is_recorded and internals.func_transforms_are_active():
+        raise _unsupported(name, "cannot be differentiated by torch.func, only by torch.autograd")
+
+
+def _unsupported(name: str, limit: str) -> RuntimeError:
+    return RuntimeError(
+        f'mamba3: the operator {name} {limit}. The reference functions have no such limit, nor has path="torch" of '
+        "the Mamba-3 and Mamba-2 scans outside torch.compile"
+    )
+
+
+def _map(operator: Any, info: Any, axes: Sequence[Any], arguments: Sequence[Any]) -> tuple[Any, int]:
+    """`vmap`, as a call per slice, since a parameter may be among what is mapped over."""
+
+    def sliced(x: Any, axis: Any, index: int) -> Any:
+        if isinstance(x, (list, tuple)):
+            return [sliced(item, item_axis, index) for item, item_axis in zip(x, axis)]
+        return x if axis is None else x.select(axis, index)
+
+    results = [operator(*sliced(arguments, axes, index)) for index in range(info.batch_size)]
+    if isinstance(results[0], Tensor):
+        return torch.stack(results), 0
+    return type(results[0])(torch.stack(outputs) for outputs in zip(*results)), 0
