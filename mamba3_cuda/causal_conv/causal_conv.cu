@@ -15,6 +15,8 @@ namespace {
 
 constexpr int kWarps = 4, kThreads = 32 * kWarps;
 constexpr int kPack = 2;  // 4 channels to a thread cost more in registers than they save in instructions
+// These only cap the registers. Other numbers were not measured.
+constexpr int kForwardBlocksPerSm = 5, kBackwardBlocksPerSm = 4;
 
 struct KernelParams : Params {
   Schedule schedule;
@@ -24,6 +26,8 @@ struct KernelParams : Params {
 // For `kCount` tokens from `at` on: which of the tokens behind it each one reads.
 template <int kCount>
 class Sight {
+  static_assert(kHalo + kCount < 32, "a bit for each token");
+
  public:
   __device__ __forceinline__ Sight(const Params& params, const Place& at) {
     const auto below = [&](int token) { return (1u << min(max(token - at.token, 0), kCount)) - 1; };
@@ -74,7 +78,8 @@ __device__ __forceinline__ float convolve(const Filters& taps, const Reader& x, 
 }
 
 template <class Layout>
-__global__ void __launch_bounds__(kThreads, 5) conv_forward(const __grid_constant__ KernelParams params) {
+__global__ void __launch_bounds__(kThreads, kForwardBlocksPerSm)
+    conv_forward(const __grid_constant__ KernelParams params) {
   constexpr int kChannels = Layout::kChannels, kTokens = Layout::kTokens;
   const unsigned warp = blockIdx.x * kWarps + threadIdx.x / 32;
   Place at = Layout::place(params, params.schedule, warp);
@@ -91,7 +96,7 @@ __global__ void __launch_bounds__(kThreads, 5) conv_forward(const __grid_constan
       float values[kChannels];
 #pragma unroll
       for (int c = 0; c < kChannels; ++c) {
-        const float sum = convolve(taps, x, sees, t, c), value = sum * activation(params.filter, sum).sigmoid;
+        const float sum = convolve(taps, x, sees, t, c), value = sum * sigmoid(silu_argument(params.filter, sum));
         values[c] = sees(t, 0) ? value : 0.f;
       }
       y.put(t, values);
@@ -102,7 +107,8 @@ __global__ void __launch_bounds__(kThreads, 5) conv_forward(const __grid_constan
 
 // It is nearly bound by instructions too, so the usual call has an instance without the masks.
 template <class Layout, bool kMasked>
-__global__ void __launch_bounds__(kThreads, 4) conv_backward(const __grid_constant__ KernelParams params) {
+__global__ void __launch_bounds__(kThreads, kBackwardBlocksPerSm)
+    conv_backward(const __grid_constant__ KernelParams params) {
   constexpr int kChannels = Layout::kChannels, kTokens = Layout::kTokens;
   const unsigned warp = blockIdx.x * kWarps + threadIdx.x / 32;
   Place at = Layout::place(params, params.schedule, warp);
@@ -121,7 +127,7 @@ __global__ void __launch_bounds__(kThreads, 4) conv_backward(const __grid_consta
     for (int t = 0; t < kTokens + kHalo; ++t) {
 #pragma unroll
       for (int c = 0; c < kChannels; ++c) {
-        const float sloped = dy(t, c) * activation(params.filter, convolve(taps, x, sees, t, c)).slope;
+        const float sloped = dy(t, c) * silu_slope(silu_argument(params.filter, convolve(taps, x, sees, t, c)));
         const float da = sees(t, 0) ? sloped : 0.f;
         if (t < kTokens) dx[t][c] = taps.back[c][0] * da, sums[kMaxWidth][c] += da;
 #pragma unroll

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "causal_conv/causal_conv.h"
-#include "common/silu.cuh"
+#include "common/activations.cuh"
 
 namespace mamba3::conv {
 
@@ -32,6 +32,6 @@ struct Taps {
 };
 
 // Far out, SiLU's sigmoid and slope are exactly 1. That switches it off without a branch for every element.
-__device__ __forceinline__ Silu activation(const Filter& filter, float sum) { return Silu(filter.silu ? sum : 100.f); }
+__device__ __forceinline__ float silu_argument(const Filter& filter, float sum) { return filter.silu ? sum : 100.f; }
 
 }  // namespace mamba3::conv

@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kThreads) conv_update(const __grid_constant__ 
     for (int k = 0; k < kMaxWidth; ++k) {
       if (k < params.filter.width) sum = fmaf(taps.back[0][k], window[k], sum);
     }
-    return static_cast<T>(sum * activation(params.filter, sum).sigmoid);
+    return static_cast<T>(sum * sigmoid(silu_argument(params.filter, sum)));
   };
 
   if (params.shifts_a_pack) {

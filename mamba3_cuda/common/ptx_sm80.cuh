@@ -5,6 +5,8 @@
 
 namespace mamba3::ptx {
 
+constexpr int kRegistersPerSm = 65536;
+
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }

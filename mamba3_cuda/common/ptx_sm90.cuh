@@ -14,26 +14,31 @@ __device__ __forceinline__ bool elect() {
   return elected;
 }
 
-struct alignas(8) Barrier {
-  uint64_t word;
+// One lane arrives for its warp, after a __syncwarp. racecheck does not follow that, and reports every access of the
+// other lanes as a race, so `make sanitize` builds with all of them arriving. Only Barrier knows the difference.
+#if defined(MAMBA3_EVERY_LANE_ARRIVES)
+constexpr bool kEveryLaneArrives = true;
+#else
+constexpr bool kEveryLaneArrives = false;
+#endif
 
-  __device__ __forceinline__ void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
-  }
+class alignas(8) Barrier {
+ public:
+  // A phase ends when so many warps have called arrive_warp...
+  __device__ __forceinline__ void init_for_warps(int warps) { init(kEveryLaneArrives ? 32 * warps : warps); }
 
-  __device__ __forceinline__ void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
-  }
+  // ...or when so many threads have called arrive_expecting, and their bytes have landed.
+  __device__ __forceinline__ void init_for_copies(int threads) { init(threads); }
 
   __device__ __forceinline__ void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
   }
 
-  // One arrival for all that the warp has done so far.
+  // Vouches for all that the warp has done so far. All its lanes call this.
   __device__ __forceinline__ void arrive_warp() {
     __syncwarp();
-    if (elect()) arrive();
+    if (kEveryLaneArrives || elect()) arrive();
   }
 
   __device__ __forceinline__ bool try_wait(uint32_t parity) {
@@ -67,6 +72,17 @@ struct alignas(8) Barrier {
     }
 #endif
   }
+
+ private:
+  __device__ __forceinline__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+
+  __device__ __forceinline__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  uint64_t word_;
 };
 
 __device__ __forceinline__ void fence_barrier_init() {
@@ -133,6 +149,7 @@ __device__ __forceinline__ void store_matrices(uint32_t address, const uint32_t*
 // Moves a warpgroup from the registers it was launched with to the number its role needs.
 template <int kLaunched, int kNeeded>
 __device__ __forceinline__ void set_registers() {
+  static_assert(kNeeded % 8 == 0 && kNeeded >= 24 && kNeeded <= 256, "what setmaxnreg takes");
   if constexpr (kNeeded > kLaunched) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kNeeded));
   if constexpr (kNeeded < kLaunched) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kNeeded));
 }

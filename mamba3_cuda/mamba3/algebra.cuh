@@ -1,6 +1,7 @@
 // The scalar arithmetic of Mamba-3. Phases are kept in turns, in which wrapping is exact.
 #pragma once
 
+#include "common/activations.cuh"
 #include "common/numeric.cuh"
 #include "common/ptx_sm80.cuh"
 
@@ -10,8 +11,6 @@ namespace mamba3 {
 constexpr float kLeastLogDecay = -64.f;
 
 __device__ __forceinline__ float log_decay(float adt) { return ptx::max_nan(adt * kLog2E, kLeastLogDecay); }
-
-__device__ __forceinline__ float sigmoid(float x) { return ptx::reciprocal(1.f + ptx::exp2(-kLog2E * x)); }
 
 // Turns per unit of dt. The phase sums these over the whole sequence, so they need full precision.
 __device__ __forceinline__ float squashed_rate(float angle) {

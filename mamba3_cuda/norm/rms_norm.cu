@@ -9,9 +9,9 @@
 #include <algorithm>
 #include <bit>
 
+#include "common/activations.cuh"
 #include "common/launch.h"
 #include "common/pack.cuh"
-#include "common/silu.cuh"
 
 namespace mamba3::norm {
 namespace {
@@ -19,7 +19,9 @@ namespace {
 constexpr int kOwn = 16;
 constexpr int kPacks = kOwn / kPack;
 constexpr int kMaxThreads = kMaxGroupSize / kOwn;
-constexpr int kSharedBlock = 128;  // threads in a block whose teams are a warp or less
+constexpr int kSharedBlock = 128;  // threads in a block whose teams are a warp or less; not measured
+static_assert(kOwn % kPack == 0, "a thread has whole packs");
+static_assert(ptx::kRegistersPerSm / kMaxThreads == 128, "count_parts takes kMaxThreads to fill an SM");
 
 // Either a power of two up to a warp, or a whole block.
 int team_size(const Params& params) {
@@ -201,7 +203,7 @@ __global__ void __launch_bounds__(kMaxThreads) norm_forward(const __grid_constan
   float values[kOwn], squares[1] = {};
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) {
-    values[i] = kGate == Gate::kNone ? x[i] + residual[i] : kGate == Gate::kBefore ? x[i] * Silu(z[i]).value : x[i];
+    values[i] = kGate == Gate::kNone ? x[i] + residual[i] : kGate == Gate::kBefore ? x[i] * silu(z[i]) : x[i];
     squares[0] = fmaf(values[i], values[i], squares[0]);
   }
   const auto current = [&](int i) { return values[i]; };
@@ -215,7 +217,7 @@ __global__ void __launch_bounds__(kMaxThreads) norm_forward(const __grid_constan
   scale_and_shift<T>(values, params, me);
   if constexpr (kGate == Gate::kAfter) {
 #pragma unroll
-    for (int i = 0; i < kOwn; ++i) values[i] *= Silu(z[i]).value;
+    for (int i = 0; i < kOwn; ++i) values[i] *= silu(z[i]);
   }
   store<T>(current, params.y, me, token);
 }
@@ -240,8 +242,8 @@ __global__ void __launch_bounds__(kMaxThreads) norm_backward(const __grid_consta
       prefetch<Stream>(params.sum, me, token + parts), prefetch<T>(params.y, me, token + parts);
       if (kGate != Gate::kNone) prefetch<T>(params.z, me, token + parts);
     }
-    const auto s = [&](int i) { return kGate == Gate::kBefore ? x[i] * Silu(z[i]).value : x[i]; };
-    const auto daffine = [&](int i) { return kGate == Gate::kAfter ? dy[i] * Silu(z[i]).value : dy[i]; };
+    const auto s = [&](int i) { return kGate == Gate::kBefore ? x[i] * silu(z[i]) : x[i]; };
+    const auto daffine = [&](int i) { return kGate == Gate::kAfter ? dy[i] * silu(z[i]) : dy[i]; };
 
     float values[kOwn], sums[2] = {};
     load_parameter<T>(values, params.weight, me);
@@ -267,14 +269,14 @@ __global__ void __launch_bounds__(kMaxThreads) norm_backward(const __grid_consta
       store<T>(dx, params.dx, me, token);
       if (!std::is_same_v<T, Stream> && params.dresidual) store<Stream>(dx, params.dresidual, me, token);
     } else if constexpr (kGate == Gate::kBefore) {
-      store<T>([&](int i) { return values[i] * Silu(z[i]).value; }, params.dx, me, token);
-      store<T>([&](int i) { return values[i] * x[i] * Silu(z[i]).slope; }, params.dz, me, token);
+      store<T>([&](int i) { return values[i] * silu(z[i]); }, params.dx, me, token);
+      store<T>([&](int i) { return values[i] * x[i] * silu_slope(z[i]); }, params.dz, me, token);
     } else {
       store<T>([&](int i) { return values[i]; }, params.dx, me, token);
 #pragma unroll
       for (int i = 0; i < kOwn; ++i) values[i] = x[i] * scale;
       scale_and_shift<T>(values, params, me);
-      store<T>([&](int i) { return values[i] * dy[i] * Silu(z[i]).slope; }, params.dz, me, token);
+      store<T>([&](int i) { return values[i] * dy[i] * silu_slope(z[i]); }, params.dz, me, token);
     }
   }
 

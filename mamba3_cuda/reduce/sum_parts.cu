@@ -7,10 +7,12 @@
 namespace mamba3 {
 namespace {
 
+// None of these was measured.
 constexpr int kThreads = 512;
 constexpr int kLeastWidth = 8;  // a sector
 constexpr int kLoadsInFlight = 8;
 constexpr int kMostParts = 1024, kFoldedParts = 64;
+static_assert((kThreads & (kThreads - 1)) == 0, "the block is halved down to its width");
 
 struct Params {
   PartialSums sums;

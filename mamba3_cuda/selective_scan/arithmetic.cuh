@@ -1,16 +1,16 @@
 // Arithmetic that the scan and the step share. The special-function unit bounds the scan, so it is used sparingly.
 #pragma once
 
+#include "common/activations.cuh"
 #include "common/numeric.cuh"
 #include "common/ptx_sm80.cuh"
-#include "common/silu.cuh"
 
 namespace mamba3::selective {
 
 // max(x, 0) + log(1 + e) with e = exp(-|x|). A minimax polynomial for log(1 + e) / e keeps the relative error at 2e-7
 // for float and 6e-5 for 16-bit types however small the result is, which the hardware's logarithm would not.
 template <class T>
-__device__ __forceinline__ float softplus(float x) {
+__device__ __forceinline__ float polynomial_softplus(float x) {
   const float e = ptx::exp2(-kLog2E * fabsf(x));
   const auto horner = [e](float sum, auto... coefficients) {
     ((sum = fmaf(sum, e, coefficients)), ...);

@@ -13,7 +13,10 @@
 namespace mamba3::selective {
 namespace {
 
-constexpr int kBlocksPerSM = 2;  // as many as the registers allow
+// As many as the registers allow. With their eight warps, Nsight Compute shows an H100 issuing in 52% of its cycles.
+constexpr int kBlocksPerSM = 2;
+static_assert(11 * kRun < ptx::kRegistersPerSm / (kThreads * kBlocksPerSM),
+              "run_states keeps eleven runs in registers");
 
 enum Role { kU, kDelta, kZ, kDy, kRoles };
 enum Parameter { kA, kConstantB, kConstantC, kParameters };
@@ -153,6 +156,7 @@ __device__ __forceinline__ void run_stages(Tokens& x, Shared<T>& s, float* carri
   const auto& [strip, slice, piece] = s.job;
   const Counts& c = p.counts;
   // After each stage, a warp collects dB and dC for one of its states, and a thread dA for one state of its channel.
+  static_assert(kStateStep == kWarps && kStateStep == kRuns);
   const unsigned thread = ptx::opaque(threadIdx.x);  // or these would take registers for the whole kernel
   const int warp = thread / 32, side = thread % 32 / 16, token = thread % 16 * 4;
   const int side_states = token < c.tokens(tile) ? c.d_state - warp : 0;
@@ -200,7 +204,7 @@ __device__ __forceinline__ void finish_tokens(Tokens& x, Shared<T>& s, const Par
 
   if (p.call.softplus) {
     s.tiles[kDelta].read(other, p.wide[kDelta]);
-    for_tokens([&](int t) { x.ddt[t] *= Silu(other[t] + own.bias).sigmoid; });
+    for_tokens([&](int t) { x.ddt[t] *= sigmoid(other[t] + own.bias); });
   }
   s.tiles[kDelta].write(x.ddt, p.wide[kDelta]);
   if (tokens < kTile) for_tokens([&](int t) { x.ddt[t] = own_run() * kRun + t < tokens ? x.ddt[t] : 0.f; });
@@ -210,7 +214,7 @@ __device__ __forceinline__ void finish_tokens(Tokens& x, Shared<T>& s, const Par
   if (p.call.in.z) {
     s.tiles[kZ].read(other, p.wide[kZ]);
     s.tiles[kDy].read(x.dy, p.wide[kDy]);
-    for_tokens([&](int t) { other[t] = x.dy[t] * x.y[t] * Silu(other[t]).slope; });
+    for_tokens([&](int t) { other[t] = x.dy[t] * x.y[t] * silu_slope(other[t]); });
     s.tiles[kZ].write(other, p.wide[kZ]);
   }
 }
@@ -246,7 +250,7 @@ __device__ __forceinline__ void run_strip(Shared<T>& s, const Params& p) {
     s.tiles[kDy].read(x.dy, p.wide[kDy]);
     if (in.z) {
       s.tiles[kZ].read(x.y, p.wide[kZ]);
-      for_tokens([&](int t) { x.dy[t] *= Silu(x.y[t]).value; });
+      for_tokens([&](int t) { x.dy[t] *= silu(x.y[t]); });
     }
     x.elapsed = to_steps<T>(x.dt, own.bias, p.call.softplus, window.tokens);
     x.rate = own.first_rate;

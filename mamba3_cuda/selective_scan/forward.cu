@@ -7,8 +7,9 @@
 namespace mamba3::selective {
 namespace {
 
-constexpr int kStageStates = 16;
-constexpr int kBlocksPerSM = 3;
+constexpr int kStageStates = 16;  // all the states of the usual model in one stage
+constexpr int kBlocksPerSM = 3;   // four are slower on an H100
+static_assert(7 * kRun < ptx::kRegistersPerSm / (kThreads * kBlocksPerSM), "run_states keeps seven runs in registers");
 
 enum Role { kU, kDelta, kZ, kY, kRoles };
 
@@ -170,7 +171,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSM) scan_forward(const __g
     if (in.z) {
       Run z;
       s.tiles[kZ].read(z, p.wide[kZ]);
-      for_tokens([&](int t) { x.y[t] *= Silu(z[t]).value; });
+      for_tokens([&](int t) { x.y[t] *= silu(z[t]); });
     }
     s.tiles[kY].write(x.y, p.wide[kY]);
   }

@@ -11,6 +11,7 @@ namespace mamba3::selective {
 extern __shared__ __align__(16) char shared[];
 
 constexpr int kWarpChannels = 32 / kRuns;
+static_assert(kRuns == 4, "deal_sums and collect_runs add up four runs");
 
 __device__ __forceinline__ int own_channel() { return threadIdx.x / 32 * kWarpChannels + threadIdx.x % kWarpChannels; }
 __device__ __forceinline__ int own_run() { return threadIdx.x % 32 / kWarpChannels; }

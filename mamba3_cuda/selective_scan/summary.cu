@@ -34,6 +34,7 @@ __device__ __forceinline__ float to_spans(Run& dt, float elapsed, bool backwards
   return total;
 }
 
+// Four blocks to an SM only cap the registers. Other numbers were not measured.
 template <class T>
 __global__ void __launch_bounds__(kThreads, 4) summarize(const __grid_constant__ Params params) {
   const SummaryParams& p = params.call;
@@ -63,7 +64,7 @@ __global__ void __launch_bounds__(kThreads, 4) summarize(const __grid_constant__
     tiles[kSource].read(weight, params.wide[kSource]);
     if (params.wide[kZ].data) {
       tiles[kZ].read(side, params.wide[kZ]);
-      for_tokens([&](int t) { weight[t] *= Silu(side[t]).value; });
+      for_tokens([&](int t) { weight[t] *= silu(side[t]); });
     }
     __syncthreads();
     if (const Window next(c, strip, tile_at(i + 1)); i + 1 < count) load(next, next.is_whole());

@@ -40,7 +40,7 @@ struct Summaries {
 
 // As many as keep `blocks` busy, or 1 if that is fewer than `least`.
 inline int64_t count_pieces(const Shape& s, int blocks, int least) {
-  constexpr int64_t kMost = 64;  // each folds in all that come before it
+  constexpr int64_t kMost = 64;  // each folds in all that come before it; not measured
   const int64_t pieces = std::min({blocks / std::max<int64_t>(1, s.batch * s.strips()), s.tiles(), kMost});
   return pieces < least ? 1 : pieces;
 }

@@ -219,7 +219,7 @@ class Tile {
 template <class T>
 __device__ __forceinline__ float to_steps(Run& dt, float bias, bool with_softplus, int tokens) {
   for_tokens([&](int t) { dt[t] += bias; });
-  if (with_softplus) for_tokens([&](int t) { dt[t] = softplus<T>(dt[t]); });
+  if (with_softplus) for_tokens([&](int t) { dt[t] = polynomial_softplus<T>(dt[t]); });
   if (tokens < kTile) for_tokens([&](int t) { dt[t] = own_run() * kRun + t < tokens ? dt[t] : 0.f; });
   const auto four = [&](int t) { return (dt[t] + dt[t + 1]) + (dt[t + 2] + dt[t + 3]); };
   return (four(0) + four(4)) + (four(8) + four(12));

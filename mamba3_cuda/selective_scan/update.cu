@@ -16,6 +16,8 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kDepth = 4;  // rows of a thread
 constexpr int kMostStates = 256;
+static_assert(kDepth == 4, "deal_sums takes four values");
+static_assert(kMostStates % kThreads == 0 && kMostStates / 4 <= 2 * 32, "a row spans two warps at most");
 
 // In the first two, the rows of the state are dense and aligned.
 enum class Form {
@@ -50,6 +52,7 @@ struct Late {
   }
 };
 
+// The blocks to an SM only cap the registers. Other numbers were not measured.
 template <class T, Form kForm>
 __global__ void __launch_bounds__(kThreads, kForm == Form::kOneDecay ? 8 : 6)
     update_state(const __grid_constant__ Params params) {
@@ -116,7 +119,7 @@ __global__ void __launch_bounds__(kThreads, kForm == Form::kOneDecay ? 8 : 6)
   }
   if (owns_row) {
     float step = dt.value(p.dt) + bias.value(p.dt_bias);
-    if (p.softplus) step = softplus<float>(step);
+    if (p.softplus) step = polynomial_softplus<float>(step);
     scalars[threadIdx.x] = {step * x.value(p.x), kOneDecay ? ptx::exp2(step * rate_of(A.value(p.A))) : step};
   }
   __syncthreads();
@@ -148,7 +151,7 @@ __global__ void __launch_bounds__(kThreads, kForm == Form::kOneDecay ? 8 : 6)
   if (owns_row) {
     const float total = sums[0][threadIdx.x] + (lanes > 32 ? sums[1][threadIdx.x] : 0.f);
     const float out = fmaf(D.value(p.D), x.value(p.x), total);
-    write(p.z ? out * Silu(z.value(p.z)).value : out, p.y, batch, head, channel);
+    write(p.z ? out * silu(z.value(p.z)) : out, p.y, batch, head, channel);
   }
 }
 

@@ -1,6 +1,7 @@
 // dt has heads innermost and the scan wants tokens innermost, so a block turns a tile of 32 x 32 in shared memory.
 #include "ssd/discretize.h"
 
+#include "common/activations.cuh"
 #include "common/launch.h"
 #include "common/pack.cuh"
 
@@ -8,6 +9,7 @@ namespace mamba3::ssd {
 namespace {
 
 constexpr int kSide = 32, kWarps = 8, kThreads = 32 * kWarps, kRounds = kSide / kWarps;
+static_assert(kSide == 32 && kSide % kWarps == 0, "a lane for each column of a tile, and as many rows for each warp");
 
 using Tile = float[kSide][kSide + 1];  // [token][head]
 
@@ -46,9 +48,9 @@ struct Step {
 
 __device__ __forceinline__ Step step_of(float biased, const Discretization& in) {
   Step step{biased, 1.f};
-  if (in.softplus && biased < 20.f) {  // beyond that, softplus is the identity in float32
-    const float grown = expf(biased);
-    step = {log1pf(grown), __fdividef(grown, 1.f + grown)};
+  if (in.softplus && biased < kSoftplusLimit) {
+    const Softplus smooth(biased);
+    step = {smooth.value, smooth.slope};
   }
   if (step.size < in.low) return {in.low, 0.f};
   if (step.size > in.high) return {in.high, 0.f};

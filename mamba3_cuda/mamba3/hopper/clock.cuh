@@ -1,7 +1,8 @@
 // Everything about a tile that depends on time alone: decays, trapezoid weights and phases.
 //
-//   gamma_t = sigmoid(trap_t) dt_t        w_t = gamma_t + (1 - sigmoid(trap_t+1)) dt_t+1        cs_t = sum of log
-//   decays
+//   gamma_t = sigmoid(trap_t) dt_t
+//   w_t     = gamma_t + (1 - sigmoid(trap_t+1)) dt_t+1
+//   cs_t    = sum of the tile's log decays up to t
 //
 // One warpgroup computes it. Each warp takes a quarter of the tokens; a lane stands for one of them in the scalars, and
 // for one of a block of 32 angles in the phases.
@@ -73,7 +74,9 @@ class Walker {
 template <class T, int kTokens, bool kHasRates = false>
 class Clock {
  public:
-  static constexpr int kOwn = kTokens / 4;
+  static constexpr int kOwn = kTokens / kGroupWarps;
+  static_assert(kOwn * kGroupWarps == kTokens && kOwn < 32, "a lane for each token, and one for the token after them");
+  static_assert(kBlockAngles == 32, "a lane for each angle of a block");
 
   struct Rates {
     float of[kOwn];

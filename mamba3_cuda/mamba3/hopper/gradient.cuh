@@ -38,9 +38,12 @@ __global__ void __launch_bounds__(kGradientThreads, 1) gradient_kernel(const __g
   if (threadIdx.x == 32) ptx::prefetch_map(p.q_map), ptx::prefetch_map(p.k_map), ptx::prefetch_map(p.v_map);
   if (threadIdx.x == 0) {
     shared.work = find_tile(p, G::kTokens);
-    shared.keys_loaded.init(1), shared.loaded.init(1);
-    shared.prepared.init(kWarps), shared.scores_ready.init(kWarps);
-    shared.rotated_ready.init(2 * kWarps), shared.crosses_ready.init(2 * kWarps);
+    shared.keys_loaded.init_for_copies(1);
+    shared.loaded.init_for_copies(1);
+    shared.prepared.init_for_warps(kWarps);
+    shared.scores_ready.init_for_warps(kWarps);
+    shared.rotated_ready.init_for_warps(2 * kWarps);
+    shared.crosses_ready.init_for_warps(2 * kWarps);
     ptx::fence_barrier_init();
   }
   __syncthreads();

@@ -5,7 +5,8 @@
 namespace mamba3::hopper {
 namespace {
 
-constexpr int kThreads = 256, kOwn = 4;  // tokens to a warp
+constexpr int kThreads = 256, kOwn = 4;  // tokens to a warp; neither was measured
+static_assert(kBlockAngles == 32, "a lane for each angle");
 constexpr int kBlockTokens = kThreads / 32 * kOwn;
 
 struct SquashParams {

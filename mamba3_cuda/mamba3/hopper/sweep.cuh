@@ -9,13 +9,36 @@
 //   dV' = (dS K') to_end + dY' scores + D dY'             dS <- decay dS + (dY' from_start) Q
 //
 // Everything is transposed so that the state, packed where it lies, is wgmma's register operand and is never stored.
-// Four warpgroups form a pipeline:
+// Four warpgroups form a pipeline, with the registers of SweepRegisters:
 //
-//   role       makes                                                   registers
-//   clock      loads of q and k; scalars; cos and sin                   88
-//   rotation   Q and K, in place                                       104
-//   scores     (Q K') * M; loads of v, z and dy; stores of the output   80
-//   state      the products above, and the pass's ending               240
+//   role       makes
+//   clock      loads of q and k; scalars; cos and sin
+//   rotation   Q and K, in place
+//   scores     (Q K') * M; its first warp is the porter, which loads v, z and dy and stores the output
+//   state      the products above, and the pass's ending
+//
+// They meet at these barriers. Each but the last four is a Ring, with a phase for each tile or, in the case of the
+// turns, for each block of angles. A role arrives with all four warps, and a copy with one lane and its bytes.
+//
+//   barrier            who arrives          who waits                    what is guarded
+//   keys_loaded        the clock's copies   rotation                     `keys` holds q and k
+//   turns_ready        clock                rotation                     `turns` is made; by a tile's last, `scalars`
+//   turns_free         rotation             clock, 2 blocks later        `turns` is free
+//   keys_ready         rotation             scores; state, in a summary  `keys` holds Q and K; passes on turns_ready
+//   scores_ready       scores               state                        `scores` is made; passes on keys_ready
+//   values_loaded      the porter's copies  state                        `values` holds v, z and dy
+//   tile_done          state                clock, kKeyStages later      `keys` and `scalars` are free
+//                                           scores, 2 tiles later        `scores` is free
+//                                           porter                       `values` holds the output, and then is free
+//   column_sums_ready  both blocks' copies  state                        `column_sums`, for a norm over a cluster
+//   kClockBarrier      clock                clock                        `totals`
+//   kStateBarrier      state                state                        `previous_key`; `column_sums` in a lone block
+//   the block's        all                  all                          `work` and the rings are initialised
+//   the cluster's      all of both blocks   all of both blocks           first, the other block's rings are initialised
+//                                                                        then, both have read the pool's angle and key
+//
+// Shared memory that wgmma or TMA reads next also needs fence_async_shared: from the rotation and the scores before
+// they arrive, and for the output from the porter after its wait.
 #pragma once
 
 #include "mamba3/hopper/sweep_boundary.cuh"
@@ -113,7 +136,8 @@ __device__ __forceinline__ void summarise_tile(float (&state)[S::N / 2], const T
   t.shared.tile_done[t.step].arrive_warp();
 }
 
-// Even an open barrier takes a hundred cycles to say so. So each tile asks for the next, and answers in `is_ready`.
+// Even an open barrier takes a hundred cycles to say so, as Nsight Compute shows on an H100. So each tile asks for the
+// next, and answers in `is_ready`.
 template <class S, bool kUsual>
 __device__ __forceinline__ void scan_tile(float (&state)[S::N / 2], const TileContext<S, kUsual>& t, Ending<S>& ending,
                                           uint32_t dy_fragment, bool& is_ready) {
@@ -121,7 +145,10 @@ __device__ __forceinline__ void scan_tile(float (&state)[S::N / 2], const TileCo
   const auto& keys = t.shared.keys[t.step % S::kKeyStages];
   const auto& scalars = t.shared.scalars[t.step % S::kKeyStages];
   // The scores come after the keys, and vouch for them.
-  if (!is_ready) t.shared.scores_ready.wait(t.step), t.shared.values_loaded.wait(t.step);
+  if (!is_ready) {
+    t.shared.scores_ready.wait(t.step);
+    t.shared.values_loaded.wait(t.step);
+  }
   ValueOperand<S> values(t, dy_fragment);
   Update<S> update(scalars, t.at);
   uint32_t packed_state[S::N / 4];
@@ -147,7 +174,8 @@ __device__ __forceinline__ void scan_tile(float (&state)[S::N / 2], const TileCo
   ending.fetch(t);
 #pragma unroll
   for (int i = 0; i < 32; ++i) y[i] = fmaf(y[i], factors[i], pick(t.channels.skip, i / 2 % 2) * values.exact[i]);
-  wgmma::pin(y), wgmma::pin(values.packed);
+  wgmma::pin(y);
+  wgmma::pin(values.packed);
   wgmma::fence();
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -159,10 +187,13 @@ __device__ __forceinline__ void scan_tile(float (&state)[S::N / 2], const TileCo
   }
   wgmma::commit();
 
-  is_ready = t.shared.scores_ready.test(t.step + 1) & t.shared.values_loaded.test(t.step + 1);
+  const bool has_scores = t.shared.scores_ready.test(t.step + 1);
+  const bool has_values = t.shared.values_loaded.test(t.step + 1);
+  is_ready = has_scores & has_values;
   ending.prepare(t);
   wgmma::wait<0>();
-  wgmma::pin(y), wgmma::pin(state);
+  wgmma::pin(y);
+  wgmma::pin(state);
   ending.finish(t, y);
   t.shared.tile_done[t.step].arrive_warp();
 }
@@ -171,6 +202,8 @@ template <class S>
 __device__ __forceinline__ void state_role(const SweepParams& p, const Work& work, typename S::Shared& shared) {
   const Place at;
   Channels<S> channels(p, work, shared, at);
+  // While a tile's first product runs: the state, its packed copy, y, and the values exact, packed and weighted.
+  static_assert(S::N / 2 + S::N / 4 + 32 + (32 + 16 + 16) < SweepRegisters::kState);
   float state[S::N / 2];
   read_start_state<S>(state, p, work, shared, at);
   const uint32_t dy_fragment = BlockTile<kRows>::fragment(at);
@@ -211,66 +244,92 @@ __device__ __forceinline__ void write_zeros(const SweepParams& p, const Work& wo
   }
 }
 
+// All but keys_loaded, whose count depends on the work.
 template <class S>
 __device__ __forceinline__ void init_barriers(typename S::Shared& shared) {
-  constexpr int kWarps = 4;
-  shared.keys_ready.init(kWarps);
-  shared.turns_ready.init(kWarps), shared.turns_free.init(kWarps);
-  shared.scores_ready.init(kWarps), shared.tile_done.init(kWarps);
-  shared.values_loaded.init(1), shared.column_sums_ready.init(1);
+  shared.keys_ready.init_for_warps(kGroupWarps);
+  shared.turns_ready.init_for_warps(kGroupWarps);
+  shared.turns_free.init_for_warps(kGroupWarps);
+  shared.scores_ready.init_for_warps(kGroupWarps);
+  shared.tile_done.init_for_warps(kGroupWarps);
+  shared.values_loaded.init_for_copies(1);
+  shared.column_sums_ready.init_for_copies(1);
   ptx::fence_barrier_init();
 }
 
 template <class T, int N, int R, Pass kPass>
 __global__ void __launch_bounds__(kSweepThreads, 1) sweep_kernel(const __grid_constant__ SweepParams p) {
   using S = Sweep<T, N, R, kPass>;
-  constexpr int kLaunched = 65536 / kSweepThreads;
+  using Registers = SweepRegisters;
   auto& shared = shared_memory<typename S::Shared>();
 
   // A dense call finds its work without reading memory, and so can do that while the grid before it ends.
   if (p.shape.packed || p.boundary.slots || p.boundary.has_state) ptx::follow_earlier_grids();
   if (threadIdx.x == 32) ptx::prefetch_map(p.q_map), ptx::prefetch_map(p.k_map), ptx::prefetch_map(p.v_map);
   if (threadIdx.x == 64) init_barriers<S>(shared);
+  static_assert(sizeof(shared.column_sums) >= (kSweepThreads + 1) * sizeof(int), "it is claim_item's scratch");
   const int item = claim_item<kSweepThreads>(p, reinterpret_cast<int*>(shared.column_sums));
   if (threadIdx.x < 32) {
     const Work work = find_work(p, item, S::kTokens, S::kBackwards);
-    if (threadIdx.x == 0) shared.work = work, shared.keys_loaded.init(key_panels<S>(work)), ptx::fence_barrier_init();
+    if (threadIdx.x == 0) {
+      shared.work = work;
+      shared.keys_loaded.init_for_copies(key_panels<S>(work));
+      ptx::fence_barrier_init();
+    }
   }
   __syncthreads();
   const Work work = uniform_copy(shared.work);
   ptx::follow_earlier_grids();
   if (work.task == Task::kZeros) write_zeros<S>(p, work);
   if (work.task != Task::kScan) return;
-  if (slices(p.shape) > 1) ptx::cluster_arrive(), ptx::cluster_wait();
+  if (slices(p.shape) > 1) {
+    ptx::cluster_arrive();
+    ptx::cluster_wait();
+  }
 
   const int role = uniform(threadIdx.x / kGroupThreads);
-  // As a branch inside the loops, this made every call with angles a fifth slower.
+  // As a branch inside the loops, this makes every call with angles a fifth slower on an H100.
   const bool is_plain = has_plain_keys(p.shape, p.in);
   if (role == 0) {
-    ptx::set_registers<kLaunched, 88>();
+    ptx::set_registers<Registers::kLaunched, Registers::kClock>();
     if constexpr (R == 1) {
       if (p.has_rates) return clock_role<S, Angles::kRates>(p, work, shared);
     }
-    is_plain ? clock_role<S, Angles::kNone>(p, work, shared) : clock_role<S, Angles::kGiven>(p, work, shared);
+    if (is_plain) {
+      clock_role<S, Angles::kNone>(p, work, shared);
+    } else {
+      clock_role<S, Angles::kGiven>(p, work, shared);
+    }
   } else if (role == 1) {
-    ptx::set_registers<kLaunched, 104>();
+    ptx::set_registers<Registers::kLaunched, Registers::kRotation>();
     done_reading_state(p.shape);
     if (is_plain) {
-      work.summary ? rotation_role<S, true, true, true>(p, work, shared)
-                   : rotation_role<S, true, false, true>(p, work, shared);
+      if (work.summary) {
+        rotation_role<S, true, true, true>(p, work, shared);
+      } else {
+        rotation_role<S, true, false, true>(p, work, shared);
+      }
     } else if (p.options.interleaved) {
-      work.summary ? rotation_role<S, true, true>(p, work, shared) : rotation_role<S, true, false>(p, work, shared);
+      if (work.summary) {
+        rotation_role<S, true, true>(p, work, shared);
+      } else {
+        rotation_role<S, true, false>(p, work, shared);
+      }
     } else {
-      work.summary ? rotation_role<S, false, true>(p, work, shared) : rotation_role<S, false, false>(p, work, shared);
+      if (work.summary) {
+        rotation_role<S, false, true>(p, work, shared);
+      } else {
+        rotation_role<S, false, false>(p, work, shared);
+      }
     }
     wait_to_write_state(p.shape);
   } else if (role == 2) {
-    ptx::set_registers<kLaunched, 80>();
+    ptx::set_registers<Registers::kLaunched, Registers::kScores>();
     done_reading_state(p.shape);
     scores_role<S>(p, work, shared);
     wait_to_write_state(p.shape);
   } else {
-    ptx::set_registers<kLaunched, 240>();
+    ptx::set_registers<Registers::kLaunched, Registers::kState>();
     state_role<S>(p, work, shared);
   }
 }

@@ -117,6 +117,7 @@ class Channels {
     }
     reduce_scatter<16>(means, at_.lane);
     auto& sums = shared_.column_sums[exchanges_ % 2];
+    static_assert(std::extent_v<decltype(Shared::column_sums), 1> == 2 * kGroupWarps, "a cluster has two blocks");
     const int warps = 4 * slices(p_.shape);
     if (warps == 4) {
       sums[at_.warp][at_.lane] = {means[0], means[1]};

@@ -8,6 +8,7 @@ namespace mamba3::hopper {
 // Each is loaded by a warp of its own: the writers' first.
 template <class S>
 __device__ __forceinline__ int key_panels(const Work& work) {
+  static_assert(2 * Tile<kRows, S::N>::kPanels <= kGroupWarps);
   return (work.summary ? 1 : 2) * Tile<kRows, S::N>::kPanels;
 }
 
@@ -105,7 +106,8 @@ __device__ __forceinline__ void clock_role(const SweepParams& p, const Work& wor
     clock.advance();
     clock.fetch_steps(next_remaining);
     if (!kPlainKeys) clock.fetch_angles(next_remaining, blocks - 1);
-    // Only the records keep DRAM that busy.
+    // Only the records keep DRAM that busy: on an H100, Nsight Compute shows a load then taking longer than a tile.
+    // Other distances were not measured.
     if constexpr (S::kPass != Pass::kForward) {
       constexpr int kAhead = 2;
       const int later = step + 1 + kAhead;

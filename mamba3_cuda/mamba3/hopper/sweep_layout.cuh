@@ -10,6 +10,17 @@
 
 namespace mamba3::hopper {
 
+// Registers of a thread, by role. Other splits were not measured. More for a role can make it spill more, so read the
+// builder's report after a change.
+struct SweepRegisters {
+  static constexpr int kLaunched = ptx::kRegistersPerSm / kSweepThreads;
+  static constexpr int kClock = 88, kRotation = 104, kScores = 80, kState = 240;
+
+  static_assert(kSweepThreads == 4 * kGroupThreads, "a warpgroup for each role");
+  static_assert(kClock + kRotation + kScores + kState <= 4 * kLaunched,
+                "a role would wait for ever for registers that no other gives up");
+};
+
 template <class Type, int kN, int kR, Pass kThePass>
 struct Sweep {
   using T = Type;
@@ -18,8 +29,11 @@ struct Sweep {
   static constexpr bool kBackwards = kPass == Pass::kAdjoint;
   static constexpr int kTokens = kRows / R;
   static constexpr int kOctets = kTokens / 8;  // column groups of an accumulator per rank
+  static_assert(8 * kOctets * R == kRows, "ranks fill the tile, and share no column group");
+  static_assert(sizeof(T) == 2 && (N == 64 || N == 128), "what wgmma::multiply takes");
 
   // A tile's keys pass through four hands: TMA, rotation, scores and state. The replay has no room for that many.
+  // Values pass through three: TMA, state and the store. Other depths were not measured.
   static constexpr int kKeyStages = kPass == Pass::kReplay && R == 1 ? 3 : 4;
   static constexpr int kValueStages = 3;
 
@@ -29,6 +43,7 @@ struct Sweep {
   struct Keys {
     Tile<kRows, N> writers, readers;
   };
+  static_assert(sizeof(Keys) == 2 * kRows * N * sizeof(T), "the clock and the rotation reach readers from writers");
 
   // The pass's output takes the place of z, or of v. ldmatrix and stmatrix move no fewer than 16 rows.
   using TokenTile = Tile<std::max(kTokens, 16)>;
@@ -72,10 +87,11 @@ struct Sweep {
     float2 column_sums[2][8][32];  // one row from each warp of the cluster
     float previous_key[R * N];
 
+    // sweep.cuh has their table.
     Ring<kKeyStages> keys_loaded, keys_ready;
     Ring<2> turns_ready, turns_free, scores_ready, column_sums_ready;
     Ring<kValueStages> values_loaded;
-    Ring<4> tile_done;  // the state role has finished with all the tile's buffers, and has written its output
+    Ring<4> tile_done;
   };
   static_assert(sizeof(Shared) <= kSharedBytes);
 

@@ -18,7 +18,8 @@ class Porter {
     const auto& values = shared_.values[step % S::kValueStages];
     ptx::Barrier& loaded = shared_.values_loaded[step];
     const Stretch s = S::stretch_of(work_, step);
-    // The ring is too short to cover a trip to DRAM, so later tiles are called into L2.
+    // The ring is too short to cover a trip to DRAM, so later tiles are called into L2. Other distances were
+    // not measured.
     constexpr int kAhead = 2;
     const bool more = step + kAhead < work_.steps;
     const auto load_rows = [&](const auto& tile, const CUtensorMap& map) {
@@ -110,6 +111,7 @@ __device__ __forceinline__ void scores_role(const SweepParams& p, const Work& wo
   const uint32_t fragment = Tile<kRows>::fragment(at);
   for (auto& scores : shared.scores) clear(scores, fragment);
   // The porter's round reaches from the first loads to the last store.
+  static_assert(S::kValueStages >= 2, "or it would start after the first tile");
   for (int step = 2 - S::kValueStages; step < work.steps + 2; ++step) {
     if (!work.summary && step >= 0 && step < work.steps) make_scores<S>(step, shared, fragment, at);
     if (at.warp != 0) continue;

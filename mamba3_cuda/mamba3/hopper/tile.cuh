@@ -9,7 +9,8 @@ namespace mamba3::hopper {
 
 using wgmma::Dense;
 
-constexpr int kGroupThreads = 128;
+constexpr int kGroupThreads = 128, kGroupWarps = kGroupThreads / 32;
+static_assert(kRows == 16 * kGroupWarps && kChannels == kRows, "either is the 64 rows of a wgmma accumulator");
 
 // Of a struct in shared memory.
 template <class Struct>
@@ -42,9 +43,13 @@ template <int kStages>
 struct Ring {
   ptx::Barrier barriers[kStages];
 
-  __device__ __forceinline__ void init(int arrivals) {
-    for (ptx::Barrier& barrier : barriers) barrier.init(arrivals);
+  __device__ __forceinline__ void init_for_warps(int warps) {
+    for (ptx::Barrier& barrier : barriers) barrier.init_for_warps(warps);
   }
+  __device__ __forceinline__ void init_for_copies(int threads) {
+    for (ptx::Barrier& barrier : barriers) barrier.init_for_copies(threads);
+  }
+
   __device__ __forceinline__ ptx::Barrier& operator[](uint32_t turn) { return barriers[turn % kStages]; }
   __device__ __forceinline__ void wait(uint32_t turn) { (*this)[turn].wait(turn / kStages % 2); }
 
@@ -53,7 +58,7 @@ struct Ring {
   // Waits for the use `back` turns before, if there was one.
   template <int kBack>
   __device__ __forceinline__ void wait_before(uint32_t turn) {
-    static_assert(kBack <= kStages);
+    static_assert(kBack <= kStages, "further back, the parity could be that of a later use");
     wait(turn + 2 * kStages - kBack);
   }
 };
@@ -61,6 +66,7 @@ struct Ring {
 // Panels of 64 columns, each with the 128-byte swizzle: what TMA writes.
 template <int kHeight, int kWidth = 64>
 struct alignas(1024) Tile {
+  static_assert(kHeight % 8 == 0 && kWidth % 64 == 0, "the swizzle repeats after 8 rows of 128 bytes");
   static constexpr int kRowBytes = 128;
   static constexpr int kPanelBytes = kHeight * kRowBytes;
   static constexpr int kPanels = kWidth / 64;

@@ -1,12 +1,9 @@
-// How the layer makes a step size and a decay rate out of its projection.
+// How the layer makes a decay rate out of its projection.
 #pragma once
 
-#include "common/numeric.cuh"
+#include "common/activations.cuh"
 
 namespace mamba3::layer {
-
-// Steps are small, and the phase sums them over the whole sequence, so the logarithm must be the exact one.
-__device__ __forceinline__ float softplus(float x) { return x > 20.f ? x : log1pf(expf(x)); }
 
 __device__ __forceinline__ float heavy_tail(float x) { return x < 0.f ? 1.f / (1.f - x) : 1.f + x; }
 

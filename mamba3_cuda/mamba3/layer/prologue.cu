@@ -20,7 +20,9 @@ constexpr int kThreads = 256, kWarps = kThreads / 32;
 constexpr int kTile = 32;           // tokens, and heads
 constexpr int kOwn = 8;             // a lane's neighbouring elements of a row of B or C
 constexpr int kKeyJobs = 2;         // the jobs after these are scalars
-constexpr int64_t kMaxParts = 512;  // blocks that share a job of the backward
+constexpr int64_t kMaxParts = 512;  // blocks that share a job of the backward; not measured
+static_assert(kTile == 32 && kTile % kWarps == 0, "a lane for each token or head, and as many rows for each warp");
+static_assert(32 * kOwn >= 256 && kThreads >= 256, "a warp holds the longest row, and a thread sums each column");
 
 struct Context : PrologueParams {
   Columns columns;
@@ -174,7 +176,10 @@ __device__ __forceinline__ void activate(const Context& c, int first_head, int p
         if (exists(i)) raw[i][j] = static_cast<const T*>(c.projected)[offset(i) + j * H];
       }
     }
-    if constexpr (kBackward) transfer<true>(c, tile, first, first_head), __syncthreads();
+    if constexpr (kBackward) {
+      transfer<true>(c, tile, first, first_head);
+      __syncthreads();
+    }
 #pragma unroll
     for (int i = 0; i < kOwnTokens; ++i) {
       if (!exists(i)) continue;
@@ -195,8 +200,11 @@ __device__ __forceinline__ void activate(const Context& c, int first_head, int p
         tile.trap[head][token] = static_cast<float>(raw[i][2]);
       }
     }
-    if constexpr (!kBackward) __syncthreads(), transfer<false>(c, tile, first, first_head);
-    __syncthreads();
+    if constexpr (!kBackward) {
+      __syncthreads();
+      transfer<false>(c, tile, first, first_head);
+    }
+    __syncthreads();  // the tile is free
   }
 
   if constexpr (kBackward) {

@@ -68,12 +68,12 @@ __device__ __forceinline__ void store_eight(T* to, const float* x) {
 // As accurate as T needs.
 template <class T>
 __device__ __forceinline__ float gate_sigmoid(float x) {
-  return kIsWide<T> ? sigmoid(x) : fmaf(ptx::coarse_tanh(0.5f * x), 0.5f, 0.5f);
+  return kIsWide<T> ? sigmoid(x) : coarse_sigmoid(x);
 }
 
 template <class T>
-__device__ __forceinline__ float silu(float x) {
-  return kIsWide<T> ? x * sigmoid(x) : fmaf(ptx::coarse_tanh(0.5f * x), 0.5f * x, 0.5f * x);
+__device__ __forceinline__ float gate_silu(float x) {
+  return kIsWide<T> ? silu(x) : coarse_silu(x);
 }
 
 // The factor of an RMSNorm. Rows past a sequence's end are all zero, even if eps is.

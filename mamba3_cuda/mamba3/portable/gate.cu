@@ -12,7 +12,7 @@ namespace mamba3::portable {
 namespace {
 
 constexpr int kMaxRank = 8;
-constexpr int kBatch = 2;  // a thread's tokens whose loads are in flight together
+constexpr int kBatch = 2;  // a thread's tokens whose loads are in flight together; not measured
 
 struct GateParams : SweepJob {
   Staging staging;
@@ -89,7 +89,7 @@ class Span {
     load_four(x, weights_.channels(kind, rank) + first);
   }
 
-  __device__ __forceinline__ float gate(float x) const { return p.in.z ? silu<T>(x) : 1.f; }
+  __device__ __forceinline__ float gate(float x) const { return p.in.z ? gate_silu<T>(x) : 1.f; }
 
   // Half a warp to a row. Waits for all warps.
   __device__ __forceinline__ void find_norms(Norm (*norms)[kMaxRank]) const {

@@ -164,7 +164,10 @@ class Gradient {
       paths(i, j) *= element.unweighted;
     });
     scores.store(shared_.scores);
-    if (!Memory::kKeysHaveOwnPlace) ptx::wait_for_copies(), __syncwarp();  // a warp has filled its own rows
+    if (!Memory::kKeysHaveOwnPlace) {
+      ptx::wait_for_copies();
+      __syncwarp();  // a warp has filled its own rows
+    }
     if (has_rows()) {
       const float* biases = cursors_.biases.at<float>(step, side_, quad_row_.rank);
       rotate_keys(shared_.keys(side_), quad_row_, biases, has_angles(), p_.options, shared_.clock);
@@ -336,7 +339,11 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
   if (threadIdx.x == 0) shared.work = find_tile(p, p.tiling.tokens), shared.set_cursors(p);
   __syncthreads();
   Gradient<T> gradient(p);
-  uniform(shared.work.remaining) > 0 ? gradient.run() : gradient.clear_bias_sums();
+  if (uniform(shared.work.remaining) > 0) {
+    gradient.run();
+  } else {
+    gradient.clear_bias_sums();
+  }
 }
 
 template <DType kDType>

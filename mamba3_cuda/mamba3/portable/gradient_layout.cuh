@@ -17,6 +17,7 @@ struct GradientMemory {
     } in;
     Panel<float> dx[2];  // by Side: dQ and dK, and later cross(X, dX) in their first 32 columns
   };
+  static_assert((2 + 2 * kKeysHaveOwnPlace) * sizeof(Panel<T>) >= sizeof(dx), "dx ends before the keys start");
   union {
     Panel<T> scores;
     struct {

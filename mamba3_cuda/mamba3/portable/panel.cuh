@@ -27,6 +27,9 @@ struct TileRow {
 // the block covers a panel.
 template <int kOwn>
 class StripeOf {
+  static_assert(kColumns == 8 * 8 && kThreads / 8 * kOwn % kRows == 0, "the block covers whole panels");
+  static_assert(4 % kOwn == 0, "a rank has a multiple of four rows");
+
  public:
   __device__ __forceinline__ explicit StripeOf(const Tiling& tiling) : row(threadIdx.x / 8 * kOwn % kRows, tiling) {}
 

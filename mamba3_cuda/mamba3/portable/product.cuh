@@ -13,6 +13,9 @@ enum Over { kOverColumns, kOverRows };
 template <class T>
 constexpr int kDepth = 32 / sizeof(T);  // of one instruction
 
+static_assert(kRows == 64 && kColumns == kRows && kChannels == kRows, "a panel is square, whichever of these it holds");
+static_assert(kThreads / 32 == (kRows / 32) * (kColumns / 16), "the warps cover a panel");
+
 __device__ __forceinline__ unsigned warp_row() { return threadIdx.x / 32 % 2 * 32; }
 __device__ __forceinline__ unsigned warp_column() { return threadIdx.x / 64 * 16; }
 

@@ -101,6 +101,8 @@ class Sweep {
 
   // Those loads have less time than a trip to DRAM takes, so they are called into L2 a tile ahead.
   __device__ __forceinline__ void prefetch(Step step) const {
+    static_assert(kThreads == 4 * kRows && kRows == 64,
+                  "a thread for each row of three inputs, and the rest for scalars");
     const unsigned thread = ptx::opaque(threadIdx.x);
     const Lookahead& own = shared_.lookaheads[thread < 3 * kRows ? thread / kRows : min(thread / 16 - 9, 5u)];
     const TileRow row(thread * own.row_step % kRows, p_.tiling);
@@ -114,7 +116,10 @@ class Sweep {
 
   // Waits for all warps.
   __device__ __forceinline__ void make_turns(Step step, int block) {
-    if (!has_angles(block)) return __syncthreads();
+    if (!has_angles(block)) {
+      __syncthreads();
+      return;
+    }
     typename PhaseClock<T>::Sums sums{};
     if (phases_.has_tokens()) sums = phases_.sum(p_.in, p_.options, shared_.clock);
     Phase& carried = shared_.phases[block][threadIdx.x % 32];
@@ -141,7 +146,8 @@ class Sweep {
 
   __device__ __forceinline__ void keep_later_phases(Step step, int panel) {
     if (has_angles(panel)) [[unlikely]] {
-      fetch_phases(step, panel), make_turns(step, panel);
+      fetch_phases(step, panel);
+      make_turns(step, panel);
     } else if (kStages == 1) {
       __syncthreads();  // the keys are free
     }
@@ -251,10 +257,16 @@ class Sweep {
   float poison_ = 0;
 };
 
+template <class T, int kPanels>
+constexpr int kSweepBlocksPerSm = kPanels <= 2 ? kResidentBlocks<T> : 1;
+
 template <class T, int kPanels, bool kUsual = false>
-__global__ void __launch_bounds__(kThreads, kPanels <= 2 ? kResidentBlocks<T> : 1)
+__global__ void __launch_bounds__(kThreads, (kSweepBlocksPerSm<T, kPanels>))
     sweep_kernel(const __grid_constant__ SweepParams p) {
+  constexpr int kRegisters = ptx::kRegistersPerSm / (kThreads * kSweepBlocksPerSm<T, kPanels>);
+  static_assert((kPanels + 3) * sizeof(Accumulator) / 4 < kRegisters, "the state, y, the scores and an update");
   auto& shared = SweepMemory<T>::get();
+  static_assert(sizeof(shared.state) >= (kThreads + 1) * sizeof(int), "it is claim_item's scratch");
   const int item = claim_item<kThreads>(p, reinterpret_cast<int*>(&shared.state));
   if (threadIdx.x < 32) {
     const Work work = find_work(p, item, p.tiling.tokens, goes_backwards(p));

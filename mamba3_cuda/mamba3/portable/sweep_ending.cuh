@@ -17,7 +17,11 @@ class SweepEnding {
     if (is_gated && (p_.in.norm_weight || p_.options.keep_ranks)) [[unlikely]] {
       return write_tokens<false>(result, step, bool(p_.in.z));
     }
-    is_gated&& p_.in.z ? write_tokens<true>(result, step, true) : write_tokens<true>(result, step, false);
+    if (is_gated && p_.in.z) {
+      write_tokens<true>(result, step, true);
+    } else {
+      write_tokens<true>(result, step, false);
+    }
   }
 
   // For the usual forward.
@@ -106,7 +110,7 @@ class SweepEnding {
         if (has_z) {
           load_four(spread, own_mimo_z);
 #pragma unroll
-          for (int i = 0; i < 4; ++i) factors[i] *= silu<T>(z[i] * spread[i]);
+          for (int i = 0; i < 4; ++i) factors[i] *= gate_silu<T>(z[i] * spread[i]);
         }
         if (!kPlain && p_.in.norm_weight) {
           const float squares = lane_sum<1, 8>(y[0] * y[0] + y[1] * y[1] + y[2] * y[2] + y[3] * y[3]);

@@ -21,7 +21,7 @@ struct ChainParams : SweepJob {
 // pairs, and the blocks of a sequence's first cut walk all its cuts.
 template <bool kTurn>
 __global__ void __launch_bounds__(kChainThreads) chain_kernel(const __grid_constant__ ChainParams p) {
-  constexpr int kAhead = 8;  // cuts whose loads are in flight together
+  constexpr int kAhead = 8;  // cuts whose loads are in flight together; not measured
   const int N = padded_columns(p.shape), pitch = angle_pitch(N), strands = p.heads * slices(p.shape),
             parts = chain_blocks_per_state(p.shape);
   const int strand = blockIdx.x / parts % strands, first_cut = blockIdx.x / parts / strands;

@@ -1,7 +1,7 @@
 // What the layer does between its projection and the step, applied to the inputs where they have landed:
 //
-//   q = rmsnorm(q) q_weight      k = rmsnorm(k) k_weight      dt = softplus(dt + dt_bias)      adt = -max(f(A), floor)
-//   dt
+//   q = rmsnorm(q) q_weight        dt  = softplus(dt + dt_bias)
+//   k = rmsnorm(k) k_weight        adt = -max(f(A), floor) dt
 //
 // q and k are rounded to their type, as the layer's forward rounds them. dt and adt become float32.
 #pragma once
@@ -43,9 +43,10 @@ __device__ __forceinline__ void normalise_rows(const Program& p, unsigned lane, 
 // One warp takes every token.
 template <class T>
 __device__ __forceinline__ void activate_steps(const Program& p, unsigned lane) {
+  static_assert(kMaxDraft <= 32, "a lane for each token");
   const unsigned token = min(lane, p.tokens - 1);
   const auto landed = [&](Input input) { return static_cast<float>(Landed<T>(p, input, 0).elements(0)[token]); };
-  const float dt = layer::softplus(landed(kDt) + Landed<T>(p, kDtBias, 0).get());
+  const float dt = softplus(landed(kDt) + Landed<T>(p, kDtBias, 0).get());
   const float rate = layer::decay_rate(landed(kAdt), p.softplus_rate, p.least_rate);
   __syncwarp();  // the results are wider than what they replace
   if (lane < p.tokens) {

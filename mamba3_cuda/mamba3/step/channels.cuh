@@ -86,7 +86,7 @@ class Channels {
   __device__ __forceinline__ void finish(float (&raw)[4], const Round& round, unsigned token, const Pass& pass) const {
     const bool by_token = finishes_whole_rounds(), is_folded = !by_token && !p_.options.keep_ranks;
     const bool shares_sums = p_.geometry.panels > 1 || is_given(p_, kNormWeight);
-    if (shares_sums && token > 0 && !by_token) __syncthreads();  // the last token's are free
+    if (shares_sums && token > 0 && !by_token) __syncthreads();  // sums free
     if (p_.geometry.panels > 1) add_second_panel(raw);
     const unsigned own_token = by_token ? at_.member : token, lines = by_token ? round.count : p_.rank;
     const Two v = of(v_, own_token), z = of(z_, own_token);
@@ -106,7 +106,7 @@ class Channels {
       if (is_given(p_, kNormWeight)) normalise(y, round.first + token, line, pass);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const float gate = z[half] * z_shares[half], gated = y[half] * (gate * sigmoid(gate));
+        const float gated = y[half] * silu(z[half] * z_shares[half]);
         if (is_given(p_, kZ)) y[half] = gated;
         if (line < lines) total[half] = fmaf(y[half], y_shares[half], is_folded ? total[half] : 0.f);
       }
@@ -145,7 +145,7 @@ class Channels {
     for (int i = 0; i < 4; ++i) {
       if (at_.panel == 1) exchange[i][at_.thread % 32] = raw[i];
     }
-    __syncthreads();
+    __syncthreads();  // panel sums
 #pragma unroll
     for (int i = 0; i < 4; ++i) raw[i] += exchange[i][at_.thread % 32];
   }
@@ -160,7 +160,7 @@ class Channels {
       for (int lanes = 4; lanes < 32; lanes *= 2) own += __shfl_xor_sync(kAllLanes, own, lanes);
       float* warp_squares = sums().warp_squares[line];
       if (at_.quad == 0 && at_.panel == 0) warp_squares[at_.warp] = own;
-      __syncthreads();
+      __syncthreads();  // squares
 #pragma unroll 1
       for (unsigned warp = 0; warp < p_.geometry.panel_warps; warp += 4) {
         const float4 four = *reinterpret_cast<const float4*>(warp_squares + warp);

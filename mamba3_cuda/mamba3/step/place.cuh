@@ -7,6 +7,9 @@
 
 namespace mamba3::step {
 
+static_assert(kTileRows == 16, "the rows of an mma");
+static_assert(kGroupRanks == 4 && kMaxRound == 4, "a member of a quad stands for a rank, and for a token of a round");
+
 // Unsigned, because a signed index makes every product with a 64-bit stride longer.
 struct Head {
   unsigned batch, head, group;

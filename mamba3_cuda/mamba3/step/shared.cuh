@@ -1,6 +1,8 @@
 // The block's shared memory: copying the small inputs into it, and reading them there.
 #pragma once
 
+#include <cstddef>
+
 #include "mamba3/step/place.cuh"
 
 namespace mamba3::step {
@@ -9,7 +11,10 @@ extern __shared__ __align__(kVectorBytes) char shared[];
 
 __device__ __forceinline__ Sums& sums() { return *reinterpret_cast<Sums*>(shared); }
 
-constexpr unsigned kCopyLanes = 8;  // that share a copy
+static_assert(offsetof(Sums, second_panel) == 0 && sizeof(Sums::second_panel) / 2 >= 256 * sizeof(float),
+              "Layout lands the previous v and the phase in its two halves");
+
+constexpr unsigned kCopyLanes = 8;  // that share a copy; not measured
 
 // All have landed after ptx::wait_for_copies and a barrier.
 template <class GetSlot>
@@ -62,18 +67,6 @@ __device__ __forceinline__ void start_copies(const Program& p, const Copies& cop
       });
     }
   }
-}
-
-// For one warp. Calls into L2 what start_copies takes from the pool, so that the wait for a slot is followed by a short
-// one.
-__device__ __forceinline__ void prefetch_copies(const Copies& copies, Slot slot, unsigned head) {
-  const unsigned index = threadIdx.x % 32 / kCopyLanes, lane = threadIdx.x % kCopyLanes;
-  if (!slot || index >= copies.token_begin) return;
-  const Copy& copy = copies.all[index];
-  const char* from = copy.data + slot.index * copy.sequence_stride + head * copy.head_stride +
-                     lane * copy.count / kCopyLanes * copy.piece_stride;
-#pragma unroll 1
-  for (unsigned rows = copy.rows; rows > 0; --rows, from += copy.row_stride) ptx::prefetch(from);
 }
 
 // An element of an input in shared memory, which is float32 or T. `record` is its rank times Program::rank_bytes.

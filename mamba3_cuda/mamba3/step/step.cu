@@ -9,149 +9,31 @@
 // and y for its own (channels.cuh). Both products run on the tensor cores with the ranks as a padded axis, so one
 // instance can serve every shape.
 //
-// A draft goes in rounds of up to four tokens, which share their copies and barriers. For the layer, the landed inputs
-// first get their norms and activations (activations.cuh).
+// A draft goes in rounds of up to four tokens, which share their copies and barriers (round.cuh). For the layer, the
+// landed inputs first get their norms and activations (activations.cuh).
 //
-// A head that outgrows the block's registers takes several passes over P. The phase and the keys are stored only by
-// the last, because each pass starts from them. The norm needs all of P first, so there it costs a dry run of them.
+// A head that outgrows the block's registers takes several passes over P (pass.cuh). The phase and the keys are
+// stored only by the last, because each pass starts from them. The norm needs all of P first, so there it costs a dry
+// run of them.
 //
 // At P 64, N 128 and R 4, a block has 128 threads, and 22 KB of shared memory for one token or 49 KB for a draft. Each
 // of the two has an instance of its own at that P and N, in which the sizes are constants.
+//
+// Warps have no roles, so the whole block arrives and waits at each barrier. A comment names it where it stands.
+//
+//   barrier      when                               what is guarded
+//   landed       each round, after wait_for_copies  the inputs are there, and the last round's operands are free
+//   activated    each round of the layer            q, k, dt and adt have had their activations
+//   prepared     each round                         the operands are there, and the inputs are free for the next round
+//   sums free    between tokens that use Sums       the last token's have been read
+//   panel sums   each token, with two panels        Sums::second_panel is written
+//   squares      each token, under the norm         Sums::warp_squares is written
+//   pass over    between passes                     all of shared memory is free, but for Sums::head_squares
 #include "common/launch.h"
-#include "mamba3/step/activations.cuh"
-#include "mamba3/step/channels.cuh"
-#include "mamba3/step/columns.cuh"
+#include "mamba3/step/pass.cuh"
 
 namespace mamba3::step {
 namespace {
-
-// Where the state goes after a token.
-__device__ __forceinline__ Slot destination_of(const Program& p, const Head& at, Slot source, unsigned token) {
-  if (token + 1 < p.tokens && !p.stores_every_token) return {};
-  return p.out_slots ? slot_at(p, load_index(p.out_slots, at.batch, token)) : source;
-}
-
-template <class Stored>
-__device__ __forceinline__ void prefetch_head(const Program& p, Slot slot, unsigned head) {
-  if (slot) ptx::prefetch_to_l2(p.pool.ssm.at<Stored>(slot.index, head), p.prefetch_bytes);
-}
-
-// For the time in which a block waits for the grid before. That grid may yet change the slot, which would only waste
-// the hint. The slot is read past L1, so that the real read cannot find it there.
-template <class Stored>
-__device__ __forceinline__ void prefetch_own_head(const Program& p, const Head& at) {
-  if (blockIdx.x >= p.early_blocks || threadIdx.x != 0) return;
-  unsigned guess = at.batch;
-  if (p.slots.data) guess = __ldcg(reinterpret_cast<const unsigned*>(p.slots.data + at.batch * p.slots.stride));
-  prefetch_head<Stored>(p, slot_at(p, guess), at.head);
-}
-
-template <class T, class Stored>
-__device__ __forceinline__ void advance_token(const Program& p, const Place& at, Tile<T, Stored>& tile,
-                                              const Channels<T>& channels, unsigned token, float decay) {
-#pragma unroll 1
-  for (unsigned first = 0; first < p.rank_groups * kGroupRanks; first += kGroupRanks) {
-    float values[4];
-    channels.spread(values, token, first + at.member);
-    tile.update(p, at, first ? 1.f : decay, values, token, channels.record_of(first + at.member));
-  }
-}
-
-// The chunked form, at rank 1: tokens take the place of ranks in one read-out and one update.
-template <class T, class Stored>
-__device__ __forceinline__ void advance_round(const Program& p, const Place& at, Tile<T, Stored>& tile,
-                                              const Channels<T>& channels, const Round& round, float own_decay,
-                                              float (&raw)[4]) {
-  const unsigned last = round.count - 1, query_token = min(at.quad / 2, last);
-  float scores[4], values[4];
-  tile.score(p, at, scores, min(at.quad % kMaxRound, last), query_token);
-  tile.read_out(p, at, raw, query_token, 0);
-  const float decay = channels.chain(round, own_decay, scores, raw, values);
-  tile.update(p, at, decay, values, round.index_of(at), 0);
-}
-
-// Returns false, having touched nothing, if the sequence is padding.
-template <class T, class Stored>
-__device__ __forceinline__ bool run_pass(const Program& p, const Copies& copies, const Head& head, const Pass& pass) {
-  const Geometry& geometry = p.geometry;
-  // The state of a later sequence keeps the memory busy while the blocks compute.
-  const unsigned later_batch = head.batch < p.prefetch_end ? head.batch + p.prefetch_distance : head.batch;
-  const Source own(p, head.batch), later(p, later_batch, true);
-  Place at(geometry, head, pass.index);
-  Round round(p, 0);
-  // The copies go first: most of them need no slot, and the state is wanted last.
-  start_copies(p, copies, head, round, [&] { return own.get(p, head.batch); });
-  // The shuffle changes nothing, but shows the compiler that the slot is uniform.
-  const Slot source{__shfl_sync(kAllLanes, own.get(p, head.batch).index, 0)};
-  if (!source) return ptx::wait_for_copies(), false;
-  if (threadIdx.x + 32 >= blockDim.x && later_batch != head.batch)
-    prefetch_copies(copies, later.get(p, later_batch), head.head);
-  Tile<T, Stored> tile;
-  tile.fetch(p, at, source);
-
-  Channels<T> channels(p, at);
-  Slot own_destination;
-  float own_decay, phase = 0.f;
-  const auto destination_after = [&](unsigned token) { return Slot{of_token(p, own_destination.index, token)}; };
-  const auto prepare = [&] {
-    const unsigned own_token = round.first + round.index_of(at);
-    own_destination = pass.is_dry ? Slot{} : destination_of(p, at, source, own_token);
-    ptx::wait_for_copies();
-    __syncthreads();  // the inputs have landed, and the last round's operands are free
-    if (is_given(p, kDtBias)) activate<T>(p, at, round), __syncthreads();
-    const float dt = Landed<T>(p, kDt, own_token).get(), trap = Landed<T>(p, kTrap, own_token).get();
-    own_decay = exp(static_cast<Precise<T>>(Landed<T>(p, kAdt, own_token).get()));
-    channels.take(round, sigmoid(trap) * dt, sigmoid(-trap) * dt * own_decay);
-#pragma unroll 1
-    for (unsigned token = 0; token < round.count; ++token) {
-      const Slot destination = destination_after(token);
-      prepare_columns<T, Stored>(p, at, round, token, of_token(p, dt, token), phase,
-                                 pass.index + 1 == geometry.passes ? destination : Slot{});
-    }
-  };
-  // The first round's is outside the loop, so that the state is still on its way meanwhile.
-  prepare();
-  if (threadIdx.x + 1 == blockDim.x && later_batch != head.batch)
-    prefetch_head<Stored>(p, later.get(p, later_batch), head.head);
-  tile.widen();
-
-#pragma unroll 1
-  for (;; prepare()) {
-    __syncthreads();  // the operands are ready, and this round's inputs are free
-    at = Place(geometry, head, pass.index);
-    if (round.end() < p.tokens) start_copies(p, copies, at, Round(p, round.end()), [&] { return source; });
-
-    // As a chunk, a round's sums come in another order. A float32 state promises the bits of single steps instead.
-    const bool is_chunk = sizeof(Stored) == 2 && channels.finishes_whole_rounds() && !p.stores_every_token;
-    float2 own_raw = {};
-#pragma unroll 1
-    for (unsigned token = is_chunk ? round.count - 1 : 0; token < round.count; ++token) {
-      if (p.round > 1) at = Place(geometry, head, pass.index);
-      float raw[4] = {};
-      if (warp_has_rows(p, at)) {
-        if (is_chunk) {
-          advance_round(p, at, tile, channels, round, own_decay, raw);
-        } else {
-          advance_token(p, at, tile, channels, token, of_token(p, own_decay, token));
-        }
-        if (const Slot destination = destination_after(token)) {
-          tile.store(p, at, destination);
-          channels.store_values(token, destination);
-        }
-        // Neighbouring quads take the same rank of the two groups, so that a thread receives the ranks that it owns.
-        if (!is_chunk) tile.read_out(p, at, raw, token, channels.record_of(at.quad / 2 + at.quad % 2 * kGroupRanks));
-      }
-      if (channels.finishes_whole_rounds() && !is_chunk) {
-        if (at.member == token) own_raw = {raw[0], raw[2]};
-        if (token + 1 < round.count) continue;
-        raw[0] = own_raw.x, raw[2] = own_raw.y;
-      }
-      channels.finish(raw, round, token, pass);
-    }
-    if (round.end() == p.tokens) return true;
-    round = Round(p, ptx::opaque(round.end()));
-  }
-}
 
 template <class T>
 __device__ __forceinline__ void write_zeros(const Program& p, const Head& at) {
@@ -170,12 +52,19 @@ struct Arguments {
   Copies copies;
 };
 
-// For five blocks of 128 threads to an SM, or four. Four float32 states keep the memory busy, and five would spill.
+// Blocks of 128 threads. Four float32 states keep the memory busy, and five would spill. With these, a step at batch
+// 128 moves its state at 86 to 95% of the speed of a copy on an H100.
 template <class Stored, Instance kInstance>
-constexpr int kRegisters = sizeof(Stored) == 2 && kInstance == Instance::kUsualToken ? 96 : 128;
+constexpr int kBlocksPerSm = sizeof(Stored) == 2 && kInstance == Instance::kUsualToken ? 5 : 4;
+
+// They are handed out in eights.
+template <class Stored, Instance kInstance>
+constexpr int kRegisters = ptx::kRegistersPerSm / (128 * kBlocksPerSm<Stored, kInstance>) / 8 * 8;
 
 template <class T, class Stored, Instance kInstance>
 __global__ __maxnreg__((kRegisters<Stored, kInstance>)) void step_kernel(const __grid_constant__ Arguments arguments) {
+  static_assert(sizeof(Tile<T, Stored>) / 4 < kRegisters<Stored, kInstance>, "the state stays in registers");
+  static_assert(32 * kMaxWarps * kRegisters<Stored, kInstance> <= ptx::kRegistersPerSm, "the largest block fits an SM");
   const Copies& copies = arguments.copies;
   Program p = arguments.program;
   p.assume<kInstance>();
@@ -187,11 +76,13 @@ __global__ __maxnreg__((kRegisters<Stored, kInstance>)) void step_kernel(const _
 
   const unsigned passes = p.geometry.passes;
 #pragma unroll 1
-  for (Pass pass{0, is_given(p, kNormWeight) && passes > 1};; __syncthreads()) {
+  for (Pass pass{0, is_given(p, kNormWeight) && passes > 1};;) {
     if (!run_pass<T, Stored>(p, copies, head, pass)) return write_zeros<T>(p, head);
-    if (++pass.index < passes) continue;
-    if (!pass.is_dry) return;
-    pass = {0, false};
+    if (++pass.index >= passes) {
+      if (!pass.is_dry) return;
+      pass = {0, false};
+    }
+    __syncthreads();  // pass over
   }
 }
 
