@@ -18,6 +18,7 @@ LOCAL = LOCAL_KERNELS='org/mamba3=$(CURDIR)/$(if $(and $(HAS_GPU),$(CUDA_VARIANT
 RUNNABLE = $(if $(HAS_GPU),,--backend cpu)
 
 .PHONY: environment build runnable test test-built test-hub test-newer demo lint time-build release dist publish rename clean
+.PHONY: sanitize sanitize-built
 
 build: environment
 	$(PYTHON) -m tools.builder $(BUILD_FLAGS)
@@ -44,6 +45,21 @@ LOADER_TESTS = $(shell grep -rlE '^from kernels |^from support.kernelized |impor
 test-newer: runnable $(NEWER)/installed
 	$(IN_NEWER) -c 'import torch, transformers; assert torch.version.cuda and transformers.utils.is_kernels_available()'
 	$(IN_NEWER) -m pytest $(LOADER_TESTS) $(TEST_FLAGS)
+
+# A variant of its own: racecheck needs every lane to arrive at the barriers, and a report needs line numbers.
+SANITIZE_FOLDER ?= .cache/sanitize
+SANITIZE = LOCAL_KERNELS='org/mamba3=$(abspath $(SANITIZE_FOLDER))' PYTHONPATH=tests $(PYTHON) -m sanitize.run \
+  $(if $(SANITIZE_TOOLS),--tools $(SANITIZE_TOOLS)) $(if $(SANITIZE_DRIVERS),--drivers $(SANITIZE_DRIVERS)) \
+  --logs $(SANITIZE_FOLDER)/logs $(SANITIZE_FLAGS)
+
+sanitize: environment
+	$(if $(HAS_GPU),,$(error compute-sanitizer needs a CUDA device))
+	$(PYTHON) -m tools.builder --backend cuda -D MAMBA3_EVERY_LANE_ARRIVES --nvcc-flags=-lineinfo \
+	  --output $(SANITIZE_FOLDER)/build $(BUILD_FLAGS)
+	$(SANITIZE)
+
+sanitize-built: environment
+	$(SANITIZE)
 
 demo: runnable
 	$(LOCAL) $(PYTHON) examples/demo.py
