@@ -6,7 +6,8 @@ import pickle
 import pytest
 import torch
 from support import CPU, assert_equal, m3
-from support.model import make_config
+from support.model import make_config, random_tokens
+from support.ranks import Ranks
 from torch import nn
 
 SETTINGS = {"initializer_range": 0.05}
@@ -100,6 +101,31 @@ def test_a_copy_resets_its_own_weights(duplicate):
     assert_equal(model.state_dict(), before)
     assert other.lm_head.weight is other.backbone.embedding.weight
     assert not torch.equal(other.lm_head.weight, model.lm_head.weight)
+
+
+def shard_then_initialise(wrapper):
+    from torch.distributed import fsdp  # slow to import
+    from torch.distributed.device_mesh import init_device_mesh
+
+    model, tokens = build(True, "meta"), random_tokens(CPU, 2, 9)
+    if wrapper == "fsdp":
+        wrapped = fsdp.FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+    else:
+        mesh = init_device_mesh("cpu", (1,))
+        for module in (*model.backbone.layers, model):
+            wrapped = fsdp.fully_shard(module, mesh=mesh)
+        model.to_empty(device="cpu").reset_parameters()
+    assert model.lm_head.weight is model.backbone.embedding.weight
+    assert wrapped(tokens).logits.std().item() == pytest.approx(build(True)(tokens).logits.std().item(), rel=0.2)
+
+
+@pytest.mark.parametrize("wrapper", ["fsdp", "fsdp2"])
+def test_a_sharded_model_starts_from_the_meta_device(wrapper, tmp_path):
+    ranks = Ranks(1, tmp_path)
+    try:
+        ranks.run(shard_then_initialise, wrapper=wrapper)
+    finally:
+        ranks.close()
 
 
 def test_the_modules_keep_their_exact_types():

@@ -96,3 +96,11 @@ def stop_allocating_to_pool(device: torch.device, pool: Any) -> None:
 def allow_in_exported_programs(named_tuple: type, name: str) -> None:
     """`torch.export.save` stores the type of an input or output by a registered name."""
     _pytree._register_namedtuple(named_tuple, serialized_type_name=name)
+
+
+_MODULE_TABLES = frozenset(name for name, value in vars(nn.Module()).items() if isinstance(value, (dict, set)))
+
+
+def contents_of(module: nn.Module) -> tuple[list[tuple[str, Any]], dict[str, Any], dict[str, Any]]:
+    """A module's own plain attributes, parameters and children. The last two are its live dictionaries."""
+    return [item for item in vars(module).items() if item[0] not in _MODULE_TABLES], module._parameters, module._modules

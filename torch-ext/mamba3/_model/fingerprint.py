@@ -6,7 +6,7 @@ from typing import Any, Optional
 
 from torch import Tensor, nn
 
-from .._core.internals import has_hooks
+from .._core.internals import contents_of, has_hooks
 from .._layer.module import Mamba3, NormWeight
 from .blocks import AddNorm, Backbone, Block, GatedMLP
 from .initialisation import Reset
@@ -16,23 +16,33 @@ _KNOWN_FORWARDS = {
     cls: cls.forward
     for cls in (Backbone, Block, AddNorm, GatedMLP, Mamba3, NormWeight, nn.Embedding, nn.Linear, nn.ModuleList)
 }
+_SCALARS, _TENSORS = {bool, int, float, str, type(None)}, {Tensor, nn.Parameter}
 
 
 def fingerprint(model: Any) -> Optional[Hashable]:
     """All of the model that a graph has built in, which the weights' values are not. None if that cannot be known."""
-    facts: list[Hashable] = []
-    for root in (model.backbone, model.lm_head):
-        for path, module in root.named_modules(remove_duplicate=False):
-            if _KNOWN_FORWARDS.get(type(module)) is not type(module).forward or has_hooks(module):
-                return None
-            facts.append((path, type(module)))
-            for name, value in (*vars(module).items(), *module.named_parameters(recurse=False, remove_duplicate=False)):
-                if isinstance(value, (dict, set, Reset)):  # the bookkeeping of nn.Module, and ours
-                    continue
-                if value is None or isinstance(value, (Number, str)):
-                    facts += [] if name.startswith("_") else [(name, value)]
-                elif type(value) in (Tensor, nn.Parameter):
-                    facts.append((name, value.data_ptr(), value.dtype, value.shape, value.stride()))
-                elif isinstance(value, Tensor) or callable(value):  # a quantised weight, or a method that was replaced
-                    return None
+    # Every call of `generate` waits for this, so it does without the slower `modules()` and `parameters()`.
+    facts: list[Any] = []
+    modules, seen = [model.backbone, model.lm_head], set()
+    for module in modules:
+        if module is None or module in seen:
+            continue
+        seen.add(module)
+        cls = type(module)
+        if _KNOWN_FORWARDS.get(cls) is not cls.forward or has_hooks(module):
+            return None
+        attributes, parameters, children = contents_of(module)
+        modules += children.values()
+        facts += (cls, *children, *map(id, children.values()))
+        for name, value in (*attributes, *parameters.items()):
+            kind = type(value)
+            if kind in _SCALARS:
+                if name[0] != "_":
+                    facts += (name, value)
+            elif kind in _TENSORS:
+                facts += (name, value.data_ptr(), value.dtype, value.shape, value.stride())
+            elif kind is not Reset and (callable(value) or isinstance(value, Tensor)):
+                return None  # a method that was replaced, or a quantised weight
+            elif kind is not Reset and isinstance(value, (Number, str)):  # such as NumPy's
+                facts += (name, value)
     return tuple(facts)
