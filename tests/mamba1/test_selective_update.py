@@ -7,8 +7,8 @@ import torch
 from support import TOLERANCES, capture, compile_counting_graphs, error, is_within, m3, poisoned_memory
 from support.selective import WIDE, each_dtype, make_scan, on_both, path_on, tensors_in
 
-# The channels, N, G, and whether A, dt and the parameters are expanded from one value per head.
 FLOAT32_BOUND = TOLERANCES[torch.float32].output
+# The channels, N, G, and whether A, dt and the parameters are expanded from one value per head.
 FORMS = {
     "mamba1": ((150,), 16, None, False),
     "mamba1_grouped": ((12,), 8, 3, False),
