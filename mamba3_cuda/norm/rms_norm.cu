@@ -316,7 +316,7 @@ bool needs_prefetch(const BackwardParams& params) {
   constexpr int kTooFewBytes = 32 * 1024;
   int bytes_per_channel = 0;
   for (const Groups& view : {params.sum, params.dsum, params.y, params.z}) {
-    if (view) bytes_per_channel += view.element == Element::kFloat32 ? 4 : 2;
+    if (view) bytes_per_channel += bytes_of(view.element);
   }
   const int team = team_size(params);
   return team > 32 && kMaxThreads / team * params.group_size * bytes_per_channel <= kTooFewBytes;

@@ -21,7 +21,7 @@ struct Wide {
 
  private:
   static Wide oriented(const View<3>& view, bool channel_last, const Shape& shape) {
-    const int size = view.element == Element::kFloat32 ? 4 : 2, pack = 16 / size;
+    const int size = bytes_of(view.element), pack = 16 / size;
     const bool groups_aligned = !channel_last || shape.groups == 1 || shape.group_channels() % pack == 0;
     const bool packed = groups_aligned && holds_packs(view, channel_last ? 1 : 2, pack) &&
                         view.stride[channel_last ? 2 : 1] * size <= UINT32_MAX;
