@@ -6,6 +6,7 @@ from support.family import (
     F16,
     F32,
     NORM,
+    NORM_KINDS,
     check,
     evaluate,
     in_every_dtype,
@@ -17,14 +18,7 @@ from support.family import (
     reversed_axes,
 )
 
-KINDS = {
-    "plain": {},
-    "bias": {"options": ["bias"], "eps": 0.5},
-    "gate_after": {"options": ["bias", "z"]},
-    "gate_before": {"options": ["z"], "norm_before_gate": False},
-    "residual": {"options": ["residual"], "prenorm": True, "residual_in_fp32": True},
-}
-of_every_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS.keys())
+of_every_kind = pytest.mark.parametrize("kind", NORM_KINDS.values(), ids=NORM_KINDS.keys())
 
 
 def test_the_reference_is_torchs_norm():
@@ -86,7 +80,7 @@ def test_only_the_stream_is_used(device):
 
     check(
         NORM._replace(run=stream_of(NORM.run), reference=stream_of(NORM.reference)),
-        norm_call(device, BF16, **KINDS["residual"]),
+        norm_call(device, BF16, **NORM_KINDS["residual"]),
     )
 
 

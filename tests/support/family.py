@@ -97,7 +97,15 @@ def norm_call(device, dtype=F32, *, batch=2, seqlen=5, channels=200, options=(),
     return {**call, **{name: optional[name] for name in options}, **settings}
 
 
+NORM_KINDS = {
+    "plain": {},
+    "bias": {"options": ["bias"], "eps": 0.5},
+    "gate_after": {"options": ["bias", "z"]},
+    "gate_before": {"options": ["z"], "norm_before_gate": False},
+    "residual": {"options": ["residual"], "prenorm": True, "residual_in_fp32": True},
+}
 NORM = Op(m3.rms_norm, m3.rms_norm_reference, norm_call, dict.fromkeys(["x", "z", "residual"], 1))
+LAYER_NORM = NORM._replace(run=m3.layer_norm, reference=m3.layer_norm_reference)
 
 
 def mix_call(device, dtype=BF16, *, batch=2, seqlen=3, streams=4, channels=200, **settings):

@@ -9,7 +9,7 @@ from ._layer.parallel import set_context_group
 from ._mamba2 import mamba_chunk_scan_combined, mamba_chunk_scan_reference
 from ._mix_streams import mix_streams, mix_streams_reference
 from ._model.lm import Mamba3LM
-from ._norm import rms_norm, rms_norm_reference
+from ._norm import layer_norm, layer_norm_reference, rms_norm, rms_norm_reference
 from ._scan.api import Gradients, backward, forward, prefill
 from ._scan.decode import step
 from ._scan.official import mamba3_mimo, mamba3_siso_combined
@@ -41,6 +41,8 @@ __all__ = [
     "cumulative_angles",
     "dispatch",
     "forward",
+    "layer_norm",
+    "layer_norm_reference",
     "layers",
     "mamba3_mimo",
     "mamba3_siso_combined",
