@@ -9,10 +9,10 @@ from pathlib import Path
 
 from kernels._rust import Build
 
-from .builder.capabilities import TARGETS, card_name, cards_without_code, compiled_by
+from .builder.capabilities import TARGETS, Card, card_name, cards_without_code, compiled_by
 from .builder.project import CHECKOUT, BuildError, Project
 
-CARDS = [(8, 0), (8, 6), (8, 7), (8, 9), (9, 0), (10, 0), (10, 3), (11, 0), (12, 0), (12, 1)]
+CARDS: list[Card] = [(8, 0), (8, 6), (8, 7), (8, 9), (9, 0), (10, 0), (10, 3), (11, 0), (12, 0), (12, 1)]
 
 
 def unserved_cards(project: Project) -> Iterator[str]:
