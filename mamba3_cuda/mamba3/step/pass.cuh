@@ -31,8 +31,9 @@ __device__ __forceinline__ bool run_pass(const Program& p, const Copies& copies,
   Channels<T> channels(p, at);
   OwnToken own_token;
   float phase = 0.f;
+  const auto prepare = [&] { prepare_round<T, Stored>(p, at, pass, round, source, channels, own_token, phase); };
   // The first round's is outside the loop, so that the state is still on its way meanwhile.
-  prepare_round<T, Stored>(p, at, pass, round, source, channels, own_token, phase);
+  prepare();
   if (threadIdx.x + 1 == blockDim.x && later_batch != head.batch) {
     prefetch_head<Stored>(p, later.get(p, later_batch), head.head);
   }
@@ -43,10 +44,26 @@ __device__ __forceinline__ bool run_pass(const Program& p, const Copies& copies,
     __syncthreads();  // prepared
     at = Place(p.geometry, head, pass.index);
     if (round.end() < p.tokens) start_copies(p, copies, at, Round(p, round.end()), [&] { return source; });
-    apply_round(p, head, at, pass, round, channels, own_token, tile);
+
+    // As a chunk, a round's sums come in another order. A float32 state promises the bits of single steps instead.
+    const bool is_chunk = sizeof(Stored) == 2 && channels.finishes_whole_rounds() && !p.stores_every_token;
+    float2 own_raw = {};
+#pragma unroll 1
+    for (unsigned token = is_chunk ? round.count - 1 : 0; token < round.count; ++token) {
+      if (p.round > 1) at = Place(p.geometry, head, pass.index);
+      float raw[4] = {};
+      if (warp_has_rows(p, at)) apply_token(p, at, tile, channels, round, own_token, token, is_chunk, raw);
+      if (channels.finishes_whole_rounds() && !is_chunk) {
+        if (at.member == token) own_raw = {raw[0], raw[2]};
+        if (token + 1 < round.count) continue;
+        raw[0] = own_raw.x, raw[2] = own_raw.y;
+      }
+      channels.finish(raw, round, token, pass);
+    }
+
     if (round.end() == p.tokens) return true;
     round = Round(p, ptx::opaque(round.end()));
-    prepare_round<T, Stored>(p, at, pass, round, source, channels, own_token, phase);
+    prepare();
   }
 }
 

@@ -70,38 +70,22 @@ __device__ __forceinline__ void advance_chunk(const Program& p, const Place& at,
   tile.update(p, at, decay, values, round.index_of(at), 0);
 }
 
-// Takes the tile through the prepared tokens, and stores their y and the states that are wanted. `at` is made afresh.
+// Takes the tile past a token, or past the round that it ends, and stores the state if it is wanted. `raw` gets h Q.
 template <class T, class Stored>
-__device__ __forceinline__ void apply_round(const Program& p, const Head& head, Place& at, const Pass& pass,
-                                            const Round& round, const Channels<T>& channels, const OwnToken& own,
-                                            Tile<T, Stored>& tile) {
-  // As a chunk, a round's sums come in another order. A float32 state promises the bits of single steps instead.
-  const bool is_chunk = sizeof(Stored) == 2 && channels.finishes_whole_rounds() && !p.stores_every_token;
-  float own_lower = 0.f, own_upper = 0.f;  // the thread's two rows at its own token
-#pragma unroll 1
-  for (unsigned token = is_chunk ? round.count - 1 : 0; token < round.count; ++token) {
-    if (p.round > 1) at = Place(p.geometry, head, pass.index);
-    float raw[4] = {};
-    if (warp_has_rows(p, at)) {
-      if (is_chunk) {
-        advance_chunk(p, at, tile, channels, round, own.decay, raw);
-      } else {
-        advance_token(p, at, tile, channels, token, of_token(p, own.decay, token));
-      }
-      if (const Slot destination = own.destination_after(p, token)) {
-        tile.store(p, at, destination);
-        channels.store_values(token, destination);
-      }
-      // Neighbouring quads take the same rank of the two groups, so that a thread receives the ranks that it owns.
-      if (!is_chunk) tile.read_out(p, at, raw, token, channels.record_of(at.quad / 2 + at.quad % 2 * kGroupRanks));
-    }
-    if (channels.finishes_whole_rounds() && !is_chunk) {
-      if (at.member == token) own_upper = raw[0], own_lower = raw[2];
-      if (token + 1 < round.count) continue;
-      raw[0] = own_upper, raw[2] = own_lower;
-    }
-    channels.finish(raw, round, token, pass);
+__device__ __forceinline__ void apply_token(const Program& p, const Place& at, Tile<T, Stored>& tile,
+                                            const Channels<T>& channels, const Round& round, const OwnToken& own,
+                                            unsigned token, bool is_chunk, float (&raw)[4]) {
+  if (is_chunk) {
+    advance_chunk(p, at, tile, channels, round, own.decay, raw);
+  } else {
+    advance_token(p, at, tile, channels, token, of_token(p, own.decay, token));
   }
+  if (const Slot destination = own.destination_after(p, token)) {
+    tile.store(p, at, destination);
+    channels.store_values(token, destination);
+  }
+  // Neighbouring quads take the same rank of the two groups, so that a thread receives the ranks that it owns.
+  if (!is_chunk) tile.read_out(p, at, raw, token, channels.record_of(at.quad / 2 + at.quad % 2 * kGroupRanks));
 }
 
 }  // namespace mamba3::step
