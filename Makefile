@@ -48,9 +48,9 @@ test-newer: runnable $(NEWER)/installed
 
 # A variant of its own: racecheck needs every lane to arrive at the barriers, and a report needs line numbers.
 SANITIZE_FOLDER ?= .cache/sanitize
-SANITIZE = LOCAL_KERNELS='org/mamba3=$(abspath $(SANITIZE_FOLDER))' PYTHONPATH=tests $(PYTHON) -m sanitize.run \
-  $(if $(SANITIZE_TOOLS),--tools $(SANITIZE_TOOLS)) $(if $(SANITIZE_DRIVERS),--drivers $(SANITIZE_DRIVERS)) \
-  --logs $(SANITIZE_FOLDER)/logs $(SANITIZE_FLAGS)
+SANITIZE = LOCAL_KERNELS='org/mamba3=$(abspath $(SANITIZE_FOLDER))' PYTHONPATH="tests$${PYTHONPATH:+:$$PYTHONPATH}" \
+  $(PYTHON) -m sanitize.run --logs $(SANITIZE_FOLDER)/logs $(SANITIZE_FLAGS) \
+  $(if $(SANITIZE_TOOLS),--tools $(SANITIZE_TOOLS)) $(if $(SANITIZE_DRIVERS),--drivers $(SANITIZE_DRIVERS))
 
 sanitize: environment
 	$(if $(HAS_GPU),,$(error compute-sanitizer needs a CUDA device))

@@ -1,6 +1,6 @@
 """Run the kernels under compute-sanitizer, a process for each tool and driver, and fail on any report.
 
-`make sanitize` builds the variant that racecheck needs, and calls this.
+`make sanitize` builds the variant that racecheck needs, and calls this with tests/ on PYTHONPATH.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
-from support import PROJECT, TESTS, m3
+from support import PROJECT, m3
 
 from .case import TOOLS
 from .drivers import DRIVERS
@@ -44,7 +44,7 @@ def check(sanitizer, tool, driver, logs):
     command = [sanitizer, "--tool", tool, "--error-exitcode", "1", "--show-backtrace", "device", *TOOL_FLAGS[tool]]
     command += [sys.executable, "-m", "sanitize.drivers", driver, tool]
     # Without the caching allocator, an access past a tensor is past its allocation, and a new tensor is unwritten.
-    environment = {**os.environ, "PYTHONPATH": str(TESTS), "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     log, start = logs / f"{tool}-{driver}.log", time.monotonic()
     with log.open("w") as file:
         status = subprocess.run(command, env=environment, stdout=file, stderr=file, check=False).returncode
