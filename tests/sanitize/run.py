@@ -19,6 +19,8 @@ from support import PROJECT, m3
 from .case import TOOLS
 from .drivers import DRIVERS
 
+# Each run needs a port of its own, and by default only ten are tried.
+COMMON_FLAGS = ["--error-exitcode", "1", "--show-backtrace", "device", "--max-connections", "64"]
 OUR_KERNELS = ["--kernel-name", "kns=mamba3"]
 BARRIERS = ["--num-cuda-barriers", "32"]  # the hopper sweep has 23
 TOOL_FLAGS = {
@@ -41,7 +43,7 @@ def failure(status, output):
 
 
 def check(sanitizer, tool, driver, logs):
-    command = [sanitizer, "--tool", tool, "--error-exitcode", "1", "--show-backtrace", "device", *TOOL_FLAGS[tool]]
+    command = [sanitizer, "--tool", tool, *COMMON_FLAGS, *TOOL_FLAGS[tool]]
     command += [sys.executable, "-m", "sanitize.drivers", driver, tool]
     # Without the caching allocator, an access past a tensor is past its allocation, and a new tensor is unwritten.
     environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
