@@ -12,7 +12,7 @@ from .._scan.call import check_slots
 from .._scan.decode import MAX_DRAFT
 from .._state import State, allocate_state
 from .decode import mix_step
-from .mixer import mixer_of, project
+from .mixer import in_scan_dtype, mixer_of, project
 from .mixing import prepare
 from .parallel import scan_across_ranks
 
@@ -55,7 +55,7 @@ def scan(
     _check_bounds(u, cu_seqlens)
     if getattr(layer, "context_group", None) is not None:
         return scan_across_ranks(layer, u, seq_idx, cu_seqlens, initial_state, return_state)
-    projected = project(layer, u)
+    projected, dtype = in_scan_dtype(layer, project(layer, u))
     if seq_idx is not None and cu_seqlens is None and initial_state is None and not return_state and u.numel() > 0:
         # No state belongs to a row, so the documents can be packed sequences of their own.
         cu_seqlens, restarts = find_documents(seq_idx, None, (u.shape[0], u.shape[1]), u.device)
@@ -65,7 +65,7 @@ def scan(
         starts = _document_starts(u, seq_idx, cu_seqlens)
     path, call = prepare("forward", projected, mixer_of(layer, projected.dtype), starts, cu_seqlens, initial_state)
     y, state = path.forward(call, return_state)
-    return layer.out_proj(y.reshape(*u.shape[:2], y.shape[2] * y.shape[3])), state
+    return layer.out_proj(y.reshape(*u.shape[:2], y.shape[2] * y.shape[3]).to(dtype)), state
 
 
 def prefill(
@@ -81,10 +81,10 @@ def prefill(
     _check_bounds(u, cu_seqlens)
     starts = _document_starts(u, seq_idx, cu_seqlens)
     with torch.no_grad():
-        projected = project(layer, u)
+        projected, dtype = in_scan_dtype(layer, project(layer, u))
         path, call = prepare("prefill", projected, mixer_of(layer, projected.dtype), starts, cu_seqlens, state)
         check_slots(call, slots, has_state)
-        return layer.out_proj(path.prefill(call, slots, has_state).flatten(2))
+        return layer.out_proj(path.prefill(call, slots, has_state).flatten(2).to(dtype))
 
 
 def step(
@@ -99,9 +99,9 @@ def step(
     if u.dim() == 3 and u.shape[1] > MAX_DRAFT:
         raise ValueError(f"u: expected at most {MAX_DRAFT} tokens, got {u.shape[1]}; `prefill` takes any number")
     with torch.no_grad():
-        projected = layer.in_proj(u)
-        mixer = mixer_of(layer, projected.dtype)
-        return layer.out_proj(mix_step(projected, mixer, state, slots, out_slots, seed))
+        projected, dtype = in_scan_dtype(layer, layer.in_proj(u))
+        y = mix_step(projected, mixer_of(layer, projected.dtype), state, slots, out_slots, seed)
+        return layer.out_proj(y if y.dtype == dtype else y.to(dtype))
 
 
 def allocate_cache(

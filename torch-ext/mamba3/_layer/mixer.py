@@ -13,6 +13,7 @@ from .._core.internals import has_hooks
 from .._scan.sizes import Sizes, count_sequences
 
 A_ACTIVATIONS = ("heavy_tail", "softplus")
+SCAN_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 ROW_ALIGNMENT = 8  # elements
 
 
@@ -89,6 +90,12 @@ def project(layer: Any, u: Tensor) -> Tensor:
     if padding and kernels_serve(u) and _is_plain(linear) and linear.weight.shape[0] == width:
         return F.linear(u, F.pad(linear.weight, (0, 0, 0, padding)))
     return linear(u)
+
+
+def in_scan_dtype(layer: Any, projected: Tensor) -> tuple[Tensor, torch.dtype]:
+    """The projection as the scan takes it, and the dtype that it had, in which `out_proj` takes the result."""
+    dtype, scan_dtype = projected.dtype, getattr(layer, "scan_dtype", None)
+    return projected if scan_dtype is None or dtype != torch.float32 else projected.to(scan_dtype), dtype
 
 
 def _is_plain(linear: nn.Module) -> bool:

@@ -11,7 +11,7 @@ from .._core.checks import MAX_HEADDIM, MAX_RANK, check_chunk_size, check_d_stat
 from .._state import State
 from . import calls
 from .activation import RecordsActivation
-from .mixer import A_ACTIVATIONS, projection_widths
+from .mixer import A_ACTIVATIONS, SCAN_DTYPES, projection_widths
 
 Device = Union[torch.device, str, int, None]
 
@@ -38,10 +38,14 @@ class Mamba3(RecordsActivation):
         A_activation: "heavy_tail", as in the official code since June 2026, or "softplus", as in mamba-ssm 2.3.2.post1.
             The default is what loaded weights record, and otherwise "heavy_tail".
         path: force "hopper", "portable" or "torch".
+        scan_dtype: what float32 activations are cast to between the two projections, as a dtype or its name. The
+            official SISO layer uses torch.bfloat16. Activations of another dtype, as under autocast, stay as they are.
 
     `rope_fraction` may be anything from 0, which is no rotation, to 1. `fuse_pregate_headwise_norm`, `dropout` and
     `n_layer` change nothing, `chunk_size` is a hint, and an unknown keyword draws a warning.
     """
+
+    scan_dtype: Optional[torch.dtype] = None
 
     def __init__(
         self,
@@ -68,6 +72,7 @@ class Mamba3(RecordsActivation):
         *,
         A_activation: Optional[str] = None,
         path: Optional[str] = None,
+        scan_dtype: Union[torch.dtype, str, None] = None,
         **kwargs: Any,
     ) -> None:
         super().__init__()
@@ -85,6 +90,8 @@ class Mamba3(RecordsActivation):
         if A_activation is not None:
             self.A_activation = A_activation
         self.chunk_size, self.layer_idx, self.path = chunk_size, layer_idx, path
+        if scan_dtype is not None:
+            self.scan_dtype = _read_scan_dtype(scan_dtype)
         self.context_group = None  # see set_context_group
         self._check_settings()
         self.nheads = self.d_inner // headdim
@@ -228,6 +235,13 @@ class Mamba3(RecordsActivation):
         if kwargs:
             warn(_ignored("allocate_inference_cache", kwargs))
         return calls.allocate_cache(self, batch_size, device, dtype, ssm_dtype)
+
+
+def _read_scan_dtype(given: Union[torch.dtype, str]) -> torch.dtype:
+    name = str(given).removeprefix("torch.")
+    if name not in SCAN_DTYPES:
+        raise ValueError(f"scan_dtype: expected None or one of {', '.join(SCAN_DTYPES)}, got {given!r}")
+    return SCAN_DTYPES[name]
 
 
 def _ignored(function: str, keywords: dict[str, Any]) -> str:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .._context.scan import context_parallel
 from .._state import State
-from .mixer import mixer_of, scan_arguments
+from .mixer import in_scan_dtype, mixer_of, scan_arguments
 
 
 def set_context_group(module: nn.Module, group: dist.ProcessGroup | None) -> None:
@@ -35,7 +35,7 @@ def scan_across_ranks(
     initial_state: Sequence[Tensor] | None,
     return_state: bool,
 ) -> tuple[Tensor, State | None]:
-    projected = layer.in_proj(u)
+    projected, dtype = in_scan_dtype(layer, layer.in_proj(u))
     mixer = mixer_of(layer, projected.dtype)
     tensors, options = scan_arguments(projected, mixer)
     result = context_parallel(
@@ -50,4 +50,4 @@ def scan_across_ranks(
         seq_idx=seq_idx,
     )
     y, state = result if isinstance(result, tuple) else (result, None)
-    return layer.out_proj(y.flatten(2)), state
+    return layer.out_proj(y.flatten(2).to(dtype)), state

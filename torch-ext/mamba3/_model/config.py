@@ -91,6 +91,8 @@ def read_config(source: Any) -> Config:
         raise ValueError(f"config: attention layers are not supported, and attn_layer_idx is {config.attn_layer_idx}")
     _check_layer(config.ssm_cfg)
     _check_activation(config.ssm_cfg.get(activation.KEY), config.n_layer)
+    if config.ssm_cfg.get("scan_dtype") is not None:  # by name, which JSON can hold
+        config.ssm_cfg["scan_dtype"] = str(config.ssm_cfg["scan_dtype"]).removeprefix("torch.")
     config.ssm_cfg.setdefault("layer", "Mamba3")  # or the official code would build Mamba-1 from the saved file
     return config
 

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from numbers import Number
 from typing import Any, Optional
 
+import torch
 from torch import Tensor, nn
 
 from .._core.internals import contents_of, has_hooks
@@ -16,7 +17,7 @@ _KNOWN_FORWARDS = {
     cls: cls.forward
     for cls in (Backbone, Block, AddNorm, GatedMLP, Mamba3, NormWeight, nn.Embedding, nn.Linear, nn.ModuleList)
 }
-_SCALARS, _TENSORS = {bool, int, float, str, type(None)}, {Tensor, nn.Parameter}
+_SCALARS, _TENSORS = {bool, int, float, str, type(None), torch.dtype}, {Tensor, nn.Parameter}
 
 
 def fingerprint(model: Any) -> Optional[Hashable]:
