@@ -3,24 +3,16 @@
 python examples/generate.py state-spaces/mamba3-siso-187m "The capital of France is" "Once upon a time"
 """
 
-from __future__ import annotations
-
 import argparse
 import sys
 from pathlib import Path
 
 import torch
 from demo import DEVICE, m3
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 END_OF_TEXT = "<|end_of_text|>"
-
-
-def fetch_checkpoint(model: str, revision: str | None) -> str:
-    if Path(model).is_dir():
-        return model
-    return snapshot_download(model, revision=revision, allow_patterns=["config.json", "pytorch_model.bin"])
 
 
 def fetch_tokenizer(name: str) -> Tokenizer:
@@ -32,6 +24,7 @@ def main() -> None:
     parser.add_argument("model", help="a Hub id, or a folder")
     parser.add_argument("prompts", nargs="+")
     parser.add_argument("--revision")
+    parser.add_argument("--A-activation", choices=["heavy_tail", "softplus"], help="for weights that do not record it")
     parser.add_argument(
         "--tokenizer",
         default="meta-llama/Llama-3.1-8B",
@@ -46,7 +39,7 @@ def main() -> None:
 
     try:
         tokenizer = fetch_tokenizer(args.tokenizer)
-        model = m3.Mamba3LM.from_pretrained(fetch_checkpoint(args.model, args.revision), DEVICE)
+        model = m3.Mamba3LM.from_pretrained(args.model, DEVICE, A_activation=args.A_activation, revision=args.revision)
         torch.manual_seed(args.seed)
         sequences = model.generate(
             [tokenizer.encode(prompt).ids for prompt in args.prompts],
@@ -56,7 +49,7 @@ def main() -> None:
             top_p=args.top_p,
             eos_token_id=tokenizer.token_to_id(END_OF_TEXT),
         )
-    except (OSError, ValueError) as error:
+    except (ImportError, OSError, ValueError) as error:
         sys.exit(str(error))
     print("\n\n".join(tokenizer.decode(sequence.tolist()) for sequence in sequences))
 

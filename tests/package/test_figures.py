@@ -6,8 +6,6 @@ import re
 import pytest
 from support import PROJECT
 
-# The first has the figures, and the second quotes profiles of single kernels.
-PAGES_WITH_TIMES = {"performance.md", "kernels.md"}
 TIME = re.compile(r"\d (?:us|ms)\b|[|,] (?:us|ms)\b")
 
 
@@ -38,7 +36,7 @@ def test_the_chart_has_the_recorded_figures(load, tmp_path):
 
 
 def test_no_other_page_has_a_time():
-    pages = [page for page in (PROJECT / "CARD.md", *PROJECT.glob("docs/*.md")) if page.name not in PAGES_WITH_TIMES]
+    pages = [page for page in (PROJECT / "CARD.md", *PROJECT.glob("docs/*.md")) if page.name != "performance.md"]
     assert [page.name for page in pages if TIME.search(page.read_text(encoding="utf-8"))] == []
 
 
