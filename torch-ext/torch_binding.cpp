@@ -4,12 +4,14 @@
 #include <torch/csrc/stable/library.h>
 
 #include "bindings/causal_conv.h"
+#include "bindings/cross_entropy.h"
 #include "bindings/layer.h"
 #include "bindings/layer_step.h"
 #include "bindings/mix_streams.h"
 #include "bindings/norm.h"
 #include "bindings/selective_scan.h"
 #include "bindings/ssd.h"
+#include "bindings/swiglu.h"
 #include "registration.h"
 
 // The bits of `present` say which of the inputs and of the initial state are in `tensors`.
@@ -66,6 +68,9 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, m) {
         ", int wanted, Tensor dy, Tensor? dangle, Tensor? dssm, Tensor? dk, Tensor? dv) -> Tensor[]");
   m.def("layer_prefill(" LAYER_ARGUMENTS
         ", Tensor(a!) angle, Tensor(b!) ssm, Tensor(c!) k, Tensor(d!) v, Tensor? slots, Tensor? has_state) -> Tensor");
+  m.def("swiglu(Tensor x) -> Tensor");
+  m.def("swiglu_backward(Tensor dy, Tensor x) -> Tensor");
+  m.def("cross_entropy_rows(Tensor(a!) logits, Tensor labels, Tensor? scales, Tensor(b!) losses, int ignore_index) -> ()");
   m.def("mix_streams(Tensor h, Tensor x, ScalarType out_dtype) -> Tensor");
   m.def("mix_streams_backward(Tensor dy, Tensor h, Tensor x, bool wants_dh, bool wants_dx) -> Tensor[]");
   m.def(
@@ -102,6 +107,9 @@ STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, m) {
   m.impl("layer_forward", TORCH_BOX(&mamba3::bindings::layer_forward));
   m.impl("layer_backward", TORCH_BOX(&mamba3::bindings::layer_backward));
   m.impl("layer_prefill", TORCH_BOX(&mamba3::bindings::layer_prefill));
+  m.impl("swiglu", TORCH_BOX(&mamba3::bindings::swiglu_forward));
+  m.impl("swiglu_backward", TORCH_BOX(&mamba3::bindings::swiglu_backward));
+  m.impl("cross_entropy_rows", TORCH_BOX(&mamba3::bindings::cross_entropy_rows));
   m.impl("mix_streams", TORCH_BOX(&mamba3::bindings::mix_streams));
   m.impl("mix_streams_backward", TORCH_BOX(&mamba3::bindings::mix_streams_backward));
   m.impl("causal_conv", TORCH_BOX(&mamba3::bindings::causal_conv));

@@ -7,7 +7,7 @@ from pathlib import Path
 from support import m3
 
 PROGRAM = """
-import sys, torch
+import sys, torch, torch.utils.flop_counter  # which imports triton if there is one
 before = set(sys.modules)
 import mamba3
 print(*set(sys.modules) - before)

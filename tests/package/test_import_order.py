@@ -9,12 +9,12 @@ from support import m3
 ROWS = [
     ["_ops"],
     ["_core"],
-    ["_state", "_conv", "_norm", "_selective", "_mix_streams"],
+    ["_state", "_conv", "_norm", "_selective", "_mix_streams", "_swiglu", "_loss"],
     ["_scan"],
     ["_mamba2", "_context"],
     ["_combined", "_layer"],
     ["_model"],
-    ["layers", "_old_names"],
+    ["layers", "_old_names", "_flops"],
     ["__init__"],
 ]
 ROW_OF = {part: row for row, parts in enumerate(ROWS) for part in parts}

@@ -1,11 +1,12 @@
 """Precompiled kernels for Mamba-3."""
 
-from . import _old_names, layers  # noqa: F401 (the first registers them)
+from . import layers
 from ._combined import mamba_inner_fn, mamba_split_conv1d_scan_combined
 from ._context.scan import context_parallel
 from ._conv import causal_conv1d_fn, causal_conv1d_reference, causal_conv1d_update
 from ._layer.module import Mamba3
 from ._layer.parallel import set_context_group
+from ._loss import linear_cross_entropy
 from ._mamba2 import mamba_chunk_scan_combined, mamba_chunk_scan_reference
 from ._mix_streams import mix_streams, mix_streams_reference
 from ._model.lm import Mamba3LM
@@ -23,6 +24,10 @@ from ._selective import (
     selective_state_update_reference,
 )
 from ._state import State, allocate_state
+from ._swiglu import swiglu
+
+# These register what the modules above have defined.
+from . import _flops, _old_names  # isort: skip  # noqa: F401
 
 __version__ = "1.0.0"
 
@@ -44,6 +49,7 @@ __all__ = [
     "layer_norm",
     "layer_norm_reference",
     "layers",
+    "linear_cross_entropy",
     "mamba3_mimo",
     "mamba3_siso_combined",
     "mamba_chunk_scan_combined",
@@ -62,4 +68,5 @@ __all__ = [
     "selective_state_update_reference",
     "set_context_group",
     "step",
+    "swiglu",
 ]

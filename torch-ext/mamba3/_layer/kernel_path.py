@@ -11,7 +11,7 @@ from .._scan.kernel_path import KernelPath, fake_gradients
 from .._scan.sizes import zero_state
 from .mixer import Mixer, sizes_of
 
-_B_BIAS = 1 + Mixer._fields.index("B_bias")  # the projection comes first
+B_BIAS_INDEX = 1 + Mixer._fields.index("B_bias")  # the projection comes first
 
 
 class LayerOptions(NamedTuple):
@@ -45,7 +45,7 @@ LAYER_KERNELS = KernelPath(
 @torch.library.register_fake(add_op_namespace_prefix("layer_forward"))
 def _forward_fake(tensors: list[Tensor], present: int, *rest: Any) -> list[Tensor]:
     _, cu_seqlens, _, _, headdim, _, num_angles, *_, return_state = rest
-    sizes = sizes_of(tensors[0], tensors[_B_BIAS], headdim, num_angles, cu_seqlens)
+    sizes = sizes_of(tensors[0], tensors[B_BIAS_INDEX], headdim, num_angles, cu_seqlens)
     y = tensors[0].new_empty(sizes.batch, sizes.seqlen, sizes.nheads, headdim)
     return [y, *zero_state(sizes)] if return_state else [y]
 

@@ -1,0 +1,50 @@
+"""The activation of a gated MLP."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ._core.checks import FLOAT_DTYPES, check_dtype, check_is_tensor
+from ._core.device import kernels_serve
+from ._core.operators import differentiable, gradient
+from ._ops import add_op_namespace_prefix, ops
+
+
+def swiglu(x: Tensor) -> Tensor:
+    """Return value * silu(gate), where the two are the halves of the last axis of x, in that order. Differentiable.
+
+    x is (..., 2 C) and the result (..., C), of the same dtype. On the kernels, only x is kept for the backward.
+    """
+    check_is_tensor("x", x)
+    check_dtype("x", x.dtype, FLOAT_DTYPES)
+    if x.dim() < 1 or x.shape[-1] < 2 or x.shape[-1] % 2 != 0:
+        raise ValueError(f"x: expected shape (..., 2 C) with at least one channel C, got {tuple(x.shape)}")
+    if kernels_serve(x):
+        return _swiglu(x)
+    value, gate = x.chunk(2, -1)
+    return value * F.silu(gate)
+
+
+@torch.library.register_fake(add_op_namespace_prefix("swiglu"))
+def _forward_fake(x: Tensor) -> Tensor:
+    return x.new_empty((*x.shape[:-1], x.shape[-1] // 2))
+
+
+@torch.library.register_fake(add_op_namespace_prefix("swiglu_backward"))
+def _backward_fake(dy: Tensor, x: Tensor) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _save_input(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _differentiate(ctx: Any, doutputs: Sequence[Tensor], needed: Sequence[bool]) -> list[Tensor]:
+    return [_swiglu_backward(*doutputs, *ctx.saved_tensors)]
+
+
+_swiglu = differentiable(ops.swiglu.default, _save_input, _differentiate)
+_swiglu_backward = gradient(ops.swiglu_backward.default)
