@@ -70,7 +70,9 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, m) {
         ", Tensor(a!) angle, Tensor(b!) ssm, Tensor(c!) k, Tensor(d!) v, Tensor? slots, Tensor? has_state) -> Tensor");
   m.def("swiglu(Tensor x) -> Tensor");
   m.def("swiglu_backward(Tensor dy, Tensor x) -> Tensor");
-  m.def("cross_entropy_rows(Tensor(a!) logits, Tensor labels, Tensor? scales, Tensor(b!) losses, int ignore_index) -> ()");
+  m.def(
+      "cross_entropy_rows(Tensor(a!) logits, Tensor labels, Tensor? scales, Tensor(b!) losses, int ignore_index) -> "
+      "()");
   m.def("mix_streams(Tensor h, Tensor x, ScalarType out_dtype) -> Tensor");
   m.def("mix_streams_backward(Tensor dy, Tensor h, Tensor x, bool wants_dh, bool wants_dx) -> Tensor[]");
   m.def(

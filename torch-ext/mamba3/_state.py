@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ._core.checks import FLOAT_DTYPES, MAX_HEADDIM, MAX_RANK, arithmetic_dtype, check_d_state, check_dtype, check_range
+from ._core.internals import allow_in_exported_programs
 
 
 class State(NamedTuple):
@@ -15,6 +16,9 @@ class State(NamedTuple):
     ssm: Tensor  # (n, H, P, N)
     k: Tensor  # (n, R, H, N): the last key, after bias and rotation
     v: Tensor  # (n, H, P): the last value, as it was given
+
+
+allow_in_exported_programs(State, "mamba3.State")
 
 
 def ssm_dtypes(dtype: torch.dtype) -> tuple[torch.dtype, ...]:

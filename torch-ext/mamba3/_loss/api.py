@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._core.checks import FLOAT_DTYPES, INDEX_DTYPES, check_range, check_tensor, check_is_tensor
+from .._core.checks import FLOAT_DTYPES, INDEX_DTYPES, check_is_tensor, check_range, check_tensor
 from .operators import loss
 
 MAX_VOCABULARY = 2**30  # the kernel counts columns in 32 bits

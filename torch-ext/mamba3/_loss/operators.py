@@ -18,7 +18,8 @@ from .slices import empty_results, sweep
 _INPUTS = "Tensor hidden, Tensor weight, Tensor labels, int ignore_index, ScalarType dtype"
 _WANTS = "bool wants_dhidden, bool wants_dweight"
 torch.library.define(
-    add_op_namespace_prefix("linear_cross_entropy"), f"({_INPUTS}, bool is_summed, {_WANTS}) -> (Tensor, Tensor, Tensor)"
+    add_op_namespace_prefix("linear_cross_entropy"),
+    f"({_INPUTS}, bool is_summed, {_WANTS}) -> (Tensor, Tensor, Tensor)",
 )
 torch.library.define(
     add_op_namespace_prefix("linear_cross_entropy_backward"),

@@ -37,8 +37,12 @@ def run(
 
     weight, bias = kernel_parameters(x.dtype, x.new_ones(x.shape[-1]) if weight is None else weight, bias)
     tensors = (x, weight, bias, z, None if residual is None else residual.to(stream_dtype))
-    results = _norm(*[grouped(tensor) for tensor in tensors], stream_dtype, size, eps, norm_before_gate)
-    y, *stream = [(result[..., :size].contiguous() if padding else result).view(x.shape) for result in results]
+    settings = stream_dtype, size, eps, norm_before_gate
+    if groups == 1 and not padding and z is None and x.is_contiguous():  # a block's norm: views would cost it double
+        y, *stream = _norm(*tensors, *settings)
+    else:
+        results = _norm(*[grouped(tensor) for tensor in tensors], *settings)
+        y, *stream = [(result[..., :size].contiguous() if padding else result).view(x.shape) for result in results]
     return y, stream[0] if stream else x
 
 

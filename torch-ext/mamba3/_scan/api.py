@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._core.checks import check_tensor
+from .._core.internals import allow_in_exported_programs
 from .._state import State
 from .call import INPUT_COUNT, STATE_COUNT, check_slots, make_call
 from .inputs import OPTIONAL_TENSORS, check_inputs, output_layout
@@ -33,6 +34,9 @@ class Gradients(NamedTuple):
     D: Optional[Tensor]
     norm_weight: Optional[Tensor]
     initial_state: Optional[State]
+
+
+allow_in_exported_programs(Gradients, "mamba3.Gradients")
 
 
 def forward(
