@@ -209,26 +209,75 @@ def compare_training(target, wrapper, split, rank=None, packed=False):
     if split == "tokens":
         m3.set_context_group(model, group)
         model.backbone.gradient_checkpointing = True
-    if wrapper == "ddp":
-        wrapped = torch.nn.parallel.DistributedDataParallel(model, process_group=group)
-    else:
-        from torch.distributed.device_mesh import DeviceMesh  # slow to import
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-
-        # FSDP2 wants parameters of one dtype. This is the recipe of docs/training.md.
-        policy = MixedPrecisionPolicy(target.dtype, torch.float32, cast_forward_inputs=False)
-        mesh, model = DeviceMesh.from_group(group, target.device), model.float()
-        for module in (*model.backbone.layers, model):
-            wrapped = fully_shard(module, mesh=mesh, mp_policy=policy)
+    wrapped = wrap(model, wrapper, group, target)
     for _ in range(2):  # DDP finds a parameter without a gradient only at the next step
         wrapped.zero_grad()
         loss(wrapped, (slice(None), my_span((45, 45))) if split == "tokens" else (my_span((1, 1)),)).backward()
 
     loss(single).backward()
+    assert_same_gradients(model, single, wrapper, group, target)
+
+
+def wrap(model, wrapper, group, target):
+    if wrapper == "ddp":
+        return torch.nn.parallel.DistributedDataParallel(model, process_group=group)
+    from torch.distributed.device_mesh import DeviceMesh  # slow to import
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    # FSDP2 wants parameters of one dtype. This is the recipe of docs/training.md.
+    policy = MixedPrecisionPolicy(target.dtype, torch.float32, cast_forward_inputs=False)
+    mesh, model = DeviceMesh.from_group(group, target.device), model.float()
+    for module in (*model.backbone.layers, model):
+        fully_shard(module, mesh=mesh, mp_policy=policy)
+    return model
+
+
+def assert_same_gradients(model, single, wrapper, group, target):
     bound = BOUNDS["model"][target.dtype].gradient
     for (name, found), wanted in zip(model.named_parameters(), single.parameters()):
         whole = found.grad if wrapper == "ddp" else unsharded(found.grad, group)
         assert error(whole, wanted.grad) < bound, name
+
+
+def compare_losses(target, wrapper, sizes, marks):
+    """The slices have unequally many labels, and a document ends at a slice's end, or spans it."""
+    model, group = make_model(target, tie_embeddings=True), group_of(len(sizes))
+    single = copy.deepcopy(model if wrapper == "ddp" else model.to(target.dtype))
+    ids = random_tokens(target, 1, sum(sizes))
+    bounds = torch.tensor([0, 20, 31, 60], device=target.device)
+    index = torch.bucketize(torch.arange(60, device=target.device), bounds, right=True)[None]
+    whole = {"input_ids": ids, "labels": torch.where(ids % 3 == 0, -100, ids)}
+    whole.update({"seq_idx": {"seq_idx": index}, "cu_seqlens": {"cu_seqlens": bounds}, None: {}}[marks])
+    m3.set_context_group(model, group)
+    wrapped = wrap(model, wrapper, group, target)
+    out = wrapped(**{name: x if x is bounds else x[:, my_span(sizes)] for name, x in whole.items()})
+    want = single(**whole).loss
+    torch.autograd.backward([out.loss, want])
+    assert error(out.loss, want) < BOUNDS["model"][target.dtype].output
+    assert_same_gradients(model, single, wrapper, group, target)
+
+
+@on(CPU, HOPPER)
+@pytest.mark.parametrize(
+    ("wrapper", "sizes", "marks"),
+    [("ddp", (20, 0, 25, 15), "cu_seqlens"), ("ddp", (25, 35), None), ("fsdp2", (20, 40), "seq_idx")],
+    ids=str,
+)
+def test_labels_across_ranks(ranks, target, wrapper, sizes, marks):
+    ranks.run(compare_losses, target=target, wrapper=wrapper, sizes=sizes, marks=marks)
+
+
+def train_on_hidden_states():
+    model, group = make_model(CPU, tie_embeddings=True), group_of(2)
+    single, ids = copy.deepcopy(model), random_tokens(CPU, 2, 9)
+    for module in (wrap(model, "fsdp2", group, CPU), single):
+        out = module(ids, labels=ids, output_hidden_states=True)
+        (out.loss + out.last_hidden_state[..., 0].sum() + out.hidden_states[1].sum()).backward()
+    assert_same_gradients(model, single, "fsdp2", group, CPU)
+
+
+def test_hidden_states_under_fsdp2(ranks):
+    ranks.run(train_on_hidden_states)
 
 
 def unsharded(x, group):

@@ -113,8 +113,6 @@ def test_documents_span_the_ranks_of_a_context_group(tmp_path):
 @pytest.mark.parametrize(
     "keywords, message",
     [
-        ({"labels": torch.ones(1, 4)}, "labels: Mamba3LM does not take it"),
-        ({"attention_mask": torch.ones(1, 4)}, "attention_mask: Mamba3LM does not take it"),
         ({"position_ids": torch.arange(5)[None]}, "position_ids: expected shape"),
         ({"position_ids": torch.ones(1, 4)}, "position_ids: expected dtype"),
         ({"cu_seq_lens_q": torch.tensor([0, 4]), "cu_seqlens": torch.tensor([0, 2, 4])}, "only one"),

@@ -98,6 +98,7 @@ def test_the_cases_reach_every_operator_that_has_a_kernel():
     names = [name.partition("::") for name in torch._C._dispatch_get_all_op_names()]
     ours = {name for namespace, _, name in names if namespace == NAMESPACE}
     with_kernels = {name for name in ours if not name.startswith("torch_")} - {"plan", "has_cuda_kernels"}
+    with_kernels.remove("cross_entropy_rows")  # only the inside of linear_cross_entropy calls it
     assert with_kernels == {*REPEATS, *(operator for case in CASES.values() for operator in case.operators.split())}
 
 
@@ -127,7 +128,9 @@ def test_gradients_from_each_result_alone(case, hopper):
     assert reached(on_meta(call)) >= reached(call) != set()
 
 
-@pytest.mark.parametrize("name", ["forward", "layer", "mamba1", "mamba2", "conv", "norm_gate", "mix_streams"])
+@pytest.mark.parametrize(
+    "name", ["forward", "layer", "mamba1", "mamba2", "conv", "norm_gate", "mix_streams", "swiglu", "loss"]
+)
 def test_a_second_derivative_is_refused(case, hopper):
     call = on_meta(case.make_call())
     leaves = make_trainable(call)

@@ -9,6 +9,7 @@ from support.family import CONV, MIX, NORM, SSD
 from support.layer import make_input, make_layer
 from support.selective import make_scan
 from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
 
 everywhere = on(CPU, HOPPER, PORTABLE)
 
@@ -27,6 +28,12 @@ def ssd(target):
     return by("dt", SSD.run, SSD.make_call(target.device, target.dtype, **sizes, path=target.path))
 
 
+def loss(target):
+    hidden, weight = torch.randn(2, 5, 8, device=target.device)
+    labels = torch.arange(5, device=target.device)
+    return lambda hidden: m3.linear_cross_entropy(hidden, weight, labels), hidden
+
+
 OPS = {
     "scan": lambda target: by("k", target.forward, make_call(target, seqlen=9, state=True)),
     "packed_scan": lambda target: by("q_bias", target.forward, make_call(target, lengths=(4, 0, 5), rank=2)),
@@ -35,6 +42,8 @@ OPS = {
     "mamba1": lambda target: by("delta", m3.selective_scan_fn, make_scan(target.device, length=9)),
     "conv": lambda target: by("x", CONV.run, CONV.make_call(target.device, seqlen=9)),
     "norm": lambda target: by("x", NORM.run, NORM.make_call(target.device)),
+    "swiglu": lambda target: (m3.swiglu, torch.randn(3, 16, device=target.device)),
+    "loss": loss,
     "mix": lambda target: by("h", MIX.run, MIX.make_call(target.device)),
 }
 each_op = pytest.mark.parametrize("op", OPS)
@@ -61,7 +70,7 @@ def gradient(function, x, dy):
 
 
 def has_transforms(target, op):
-    return target.path == "torch" and op != "mamba1"
+    return target.path == "torch" and op not in ("mamba1", "loss")
 
 
 @everywhere
@@ -117,6 +126,13 @@ def test_forward_mode_through_the_explicit_backward(target):
     call = make_call(target, seqlen=9)
     with pytest.raises(RuntimeError, match=r"mamba3: .* no forward-mode derivative"):
         jvp(lambda dy: target.backward(dy, **call).q, call["v"], call["v"])
+
+
+def test_a_dispatch_mode_around_the_first_call():
+    function, x = loss(CPU)
+    m3._core.device._cached_answer.cache_clear()
+    with FlopCounterMode(display=False):
+        assert function(x) > 0
 
 
 @everywhere

@@ -4,7 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import CPU, HOPPER, PORTABLE, m3, make_call, named_state, on, tokens, without
+from support import CPU, HOPPER, PORTABLE, compile_counting_graphs, m3, make_call, named_state, on, tokens, without
+from support.compiling import inductor_on_a_card
 from support.layer import make_input, make_layer
 
 everywhere = on(CPU, HOPPER, PORTABLE)
@@ -87,11 +88,11 @@ def test_autograd_notices_an_overwritten_tensor(target, writer, mode):
 
 
 @everywhere
-@pytest.mark.parametrize("compiled", [False, True])
-def test_a_step_between_the_forward_and_the_backward(target, compiled):
+@pytest.mark.parametrize("backend", [None, "eager", inductor_on_a_card])
+def test_a_step_between_the_forward_and_the_backward(target, backend):
     call = make_call(target, seqlen=3, state=True)
     y = target.forward(**{**call, "q": call["q"].detach().requires_grad_()})
-    run = torch.compile(m3.step, backend="eager", fullgraph=True) if compiled else m3.step
+    run = m3.step if backend is None else compile_counting_graphs(m3.step, backend)[0]
     run(**without(call, "initial_state"), state=call["initial_state"])
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()

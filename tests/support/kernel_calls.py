@@ -92,6 +92,16 @@ def conv_update_call():
     return {**call, "conv_state": torch.zeros(3, 12, 4), "conv_state_indices": torch.tensor([2, -1])}
 
 
+def loss_call(**settings):
+    labels = torch.randint(9, (2, SEQLEN))
+    return {
+        "hidden": normal("cpu", BF16, 2, SEQLEN, 8),
+        "weight": normal("cpu", BF16, 9, 8),
+        "labels": labels,
+        **settings,
+    }
+
+
 def documents():
     return seq_idx_of([[2, SEQLEN - 2], [SEQLEN]], "cpu")
 
@@ -153,6 +163,13 @@ CASES = {
     "norm_gate": Case(m3.rms_norm, lambda: norm_call("cpu", options=["bias", "z"], group_size=50), NORM),
     "norm_stream": Case(
         m3.rms_norm, lambda: norm_call("cpu", BF16, residual=torch.randn(2, 5, 200), prenorm=True), NORM
+    ),
+    "swiglu": Case(m3.swiglu, lambda: {"x": normal("cpu", BF16, 2, SEQLEN, 12)}, "swiglu swiglu_backward"),
+    "loss": Case(m3.linear_cross_entropy, loss_call, "linear_cross_entropy"),
+    "loss_per_token": Case(
+        m3.linear_cross_entropy,
+        lambda: loss_call(reduction="none"),
+        "linear_cross_entropy linear_cross_entropy_backward",
     ),
     "mix_streams": Case(m3.mix_streams, lambda: mix_call("cpu", out_dtype=F16), MIX),
 }

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any, Optional
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .internals import constant_when_compiled, is_transformed, transforms_are_active
+from .internals import constant_when_compiled, has_hooks, is_transformed, transforms_are_active
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INDEX_DTYPES = (torch.int32, torch.int64)
@@ -104,6 +104,13 @@ def check_untransformed(function: str, *values: Any) -> None:
     """For calls that write in place or communicate, which no transform can follow."""
     if transforms_are_active() and any(isinstance(x, Tensor) and is_transformed(x) for x in values):
         raise RuntimeError(f"mamba3: {function} supports neither forward-mode differentiation nor torch.func")
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    """Whether calling the module does nothing but multiply by its weight."""
+    if type(module) is not nn.Linear or type(module.weight) not in (Tensor, nn.Parameter) or module.bias is not None:
+        return False
+    return "forward" not in module.__dict__ and not has_hooks(module)
 
 
 @constant_when_compiled

@@ -12,6 +12,7 @@ from .checks import INDEX_DTYPES, check_tensor
 # A sequence costs blocks and workspace even if it is empty, so there is not one in reserve for every token.
 _LEAST_SPARE_SEQUENCES = 32
 _TOKENS_PER_SPARE_SEQUENCE = 512
+_FOUND = "mamba3_documents"
 
 
 class Documents(NamedTuple):
@@ -29,6 +30,9 @@ def find_documents(
     Either kind of start keeps finite values apart. Only a sequence's also stops a NaN.
     """
     check_tensor("seq_idx", seq_idx, INDEX_DTYPES, device, ("B, S", shape))
+    known = None if torch.compiler.is_compiling() else getattr(seq_idx, _FOUND, None)
+    if known is not None and known[0] is cu_seqlens:
+        return known[1]
     batch, seqlen = shape
     changes = seq_idx != torch.cat([seq_idx[:, :1], seq_idx[:, :-1]], 1)
     if cu_seqlens is not None:
@@ -41,6 +45,20 @@ def find_documents(
     # Summed flat, because Inductor in torch 2.11 cannot search a view.
     sequences_so_far = opens.flatten().cumsum(0)
     return Documents(torch.searchsorted(sequences_so_far, torch.arange(1, batch + spare + 2, device=device)), restarts)
+
+
+def with_documents_found(
+    seq_idx: Tensor, cu_seqlens: Optional[Tensor], shape: tuple[int, int], device: torch.device
+) -> Tensor:
+    """A copy of `seq_idx` that carries its documents, so that a model finds them once for all of its layers.
+
+    Whatever stands between the model and a layer sees an ordinary tensor.
+    """
+    if torch.compiler.is_compiling() or 0 in shape:
+        return seq_idx
+    copy = seq_idx.clone()
+    setattr(copy, _FOUND, (cu_seqlens, find_documents(seq_idx, cu_seqlens, shape, device)))
+    return copy
 
 
 def number_documents(

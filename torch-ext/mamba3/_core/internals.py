@@ -60,12 +60,14 @@ def is_transformed(x: Tensor) -> bool:
 def untraced() -> Iterator[None]:
     """For questions to the planner, which torch.export and torch.jit.trace would otherwise record."""
     tracer = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    if tracer is not None:
+        torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
     try:
         with _disable_current_modes():
             yield
     finally:
-        torch._C._set_tracing_state(tracer)  # type: ignore[attr-defined]
+        if tracer is not None:
+            torch._C._set_tracing_state(tracer)  # type: ignore[attr-defined]
 
 
 def schema_of(operator: Any) -> torch.FunctionSchema:

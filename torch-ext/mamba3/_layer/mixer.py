@@ -5,11 +5,10 @@ from typing import Any, NamedTuple, Optional
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from .._core.checks import arithmetic_dtype, check_tensor
+from .._core.checks import arithmetic_dtype, check_tensor, is_plain_linear
 from .._core.device import kernels_serve
-from .._core.internals import has_hooks
 from .._scan.sizes import Sizes, count_sequences
 
 A_ACTIVATIONS = ("heavy_tail", "softplus")
@@ -87,7 +86,7 @@ def project(layer: Any, u: Tensor) -> Tensor:
     linear, sizes = layer.in_proj, (layer.nheads, layer.headdim, layer.mimo_rank, layer.num_bc_heads, layer.d_state)
     width = sum(projection_widths(*sizes, layer.num_rope_angles))
     padding = -width % ROW_ALIGNMENT
-    if padding and kernels_serve(u) and _is_plain(linear) and linear.weight.shape[0] == width:
+    if padding and kernels_serve(u) and is_plain_linear(linear) and linear.weight.shape[0] == width:
         return F.linear(u, F.pad(linear.weight, (0, 0, 0, padding)))
     return linear(u)
 
@@ -96,13 +95,6 @@ def in_scan_dtype(layer: Any, projected: Tensor) -> tuple[Tensor, torch.dtype]:
     """The projection as the scan takes it, and the dtype that it had, in which `out_proj` takes the result."""
     dtype, scan_dtype = projected.dtype, getattr(layer, "scan_dtype", None)
     return projected if scan_dtype is None or dtype != torch.float32 else projected.to(scan_dtype), dtype
-
-
-def _is_plain(linear: nn.Module) -> bool:
-    """Whether calling the module does nothing but multiply by its weight."""
-    if type(linear) is not nn.Linear or type(linear.weight) is not nn.Parameter or linear.bias is not None:
-        return False
-    return "forward" not in linear.__dict__ and not has_hooks(linear)
 
 
 def sizes_of(projected: Tensor, B_bias: Tensor, headdim: int, num_angles: int, cu_seqlens: Optional[Tensor]) -> Sizes:

@@ -14,7 +14,7 @@ from .._ops import add_op_namespace_prefix, ops
 SLICE_BYTES = 2**30
 _PYTORCH_COPIES = 8  # without the kernel, the softmax takes about this many times the slice's memory
 _ALIGNMENT = 8  # elements, for cuBLAS and for the kernel
-# The probabilities in a large vocabulary are below float16's range, so their gradients are scaled while they are stored.
+# The probabilities in a large vocabulary are below float16's range, so their gradients are stored scaled.
 _FLOAT16_SCALE = 2.0**14
 
 _kernel_rows = in_place(ops.cross_entropy_rows.default)

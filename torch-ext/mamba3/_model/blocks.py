@@ -3,13 +3,12 @@
 from typing import Any, Optional
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .._core.checks import arithmetic_dtype
 from .._layer.module import Mamba3
-from .._norm import rms_norm
+from .._norm import layer_norm, rms_norm
+from .._swiglu import swiglu
 from .config import Config
 
 
@@ -28,19 +27,9 @@ class AddNorm(nn.Module):
             nn.init.zeros_(self.bias)
 
     def forward(self, branch: Tensor, residual: Optional[Tensor]) -> tuple[Tensor, Tensor]:
-        if self.bias is None:
-            return rms_norm(
-                branch,
-                self.weight,
-                residual=residual,
-                eps=self.eps,
-                prenorm=True,
-                residual_in_fp32=self.residual_in_fp32,
-            )
-        real = arithmetic_dtype(branch.dtype)
-        total = branch.to(real) if residual is None else residual.to(real) + branch
-        normed = F.layer_norm(total, self.weight.shape, self.weight.to(real), self.bias.to(real), self.eps)
-        return normed.to(branch.dtype), total if self.residual_in_fp32 else total.to(branch.dtype)
+        bias, wide = self.bias, self.residual_in_fp32
+        norm = rms_norm if bias is None else layer_norm
+        return norm(branch, self.weight, bias, residual=residual, eps=self.eps, prenorm=True, residual_in_fp32=wide)
 
 
 class GatedMLP(nn.Module):
@@ -50,8 +39,7 @@ class GatedMLP(nn.Module):
         self.fc2 = nn.Linear(config.mlp_width, config.d_model, bias=False, **factory)
 
     def forward(self, x: Tensor) -> Tensor:
-        value, gate = self.fc1(x).chunk(2, -1)
-        return self.fc2(value * F.silu(gate))
+        return self.fc2(swiglu(self.fc1(x)))
 
 
 class Block(nn.Module):
@@ -83,11 +71,24 @@ class Backbone(nn.Module):
         self.layers = nn.ModuleList([Block(config, index, path, **factory) for index in range(config.n_layer)])
         self.norm_f = AddNorm(config, **factory)
 
-    def forward(self, input_ids: Tensor, inference_params: Any = None, **mixer_kwargs: Any) -> Tensor:
-        branch, residual = self.embedding(input_ids), None
+    def forward(
+        self,
+        input_ids: Optional[Tensor],
+        inference_params: Any = None,
+        *,
+        inputs_embeds: Optional[Tensor] = None,
+        output_hidden_states: bool = False,
+        **mixer_kwargs: Any,
+    ) -> Any:
+        """The last norm's output. With `output_hidden_states`, it ends a tuple of the stream that enters each block."""
+        branch, residual = self.embedding(input_ids) if inputs_embeds is None else inputs_embeds, None
+        streams = []
         for block in self.layers:
+            if output_hidden_states:
+                streams.append(branch if residual is None else branch + residual)
             if self.gradient_checkpointing and torch.is_grad_enabled() and inference_params is None:
                 branch, residual = checkpoint(block, branch, residual, use_reentrant=False, **mixer_kwargs)
             else:
                 branch, residual = block(branch, residual, inference_params=inference_params, **mixer_kwargs)
-        return self.norm_f(branch, residual)[0]
+        hidden = self.norm_f(branch, residual)[0]
+        return (*streams, hidden) if output_hidden_states else hidden

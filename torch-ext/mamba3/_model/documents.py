@@ -9,12 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._core.checks import INDEX_DTYPES, check_cu_seqlens, check_dtype, check_is_tensor, check_tensor
+from .._core.checks import INDEX_DTYPES, check_dtype, check_is_tensor
 
-_REFUSED = {
-    "labels": "compute the loss from the logits",
-    "attention_mask": "pack the sequences, or mark the padding as a document of its own with seq_idx",
-}
 # Attention needs these beside `cu_seq_lens_q`. They tell a scan nothing more.
 _IMPLIED_BY_BOUNDS = ("cu_seq_lens_k", "max_length_q", "max_length_k")
 
@@ -22,9 +18,6 @@ _IMPLIED_BY_BOUNDS = ("cu_seq_lens_k", "max_length_q", "max_length_k")
 def layer_keywords(given: dict[str, Any]) -> dict[str, Any]:
     """The model's other keywords, with those of transformers put in the layers' terms."""
     keywords = dict(given)
-    for name, advice in _REFUSED.items():
-        if keywords.pop(name, None) is not None:
-            raise TypeError(f"{name}: Mamba3LM does not take it; {advice}")
     bounds = keywords.pop("cu_seq_lens_q", None)
     if bounds is not None:
         if keywords.get("cu_seqlens") is not None and keywords["cu_seqlens"] is not bounds:
@@ -36,17 +29,17 @@ def layer_keywords(given: dict[str, Any]) -> dict[str, Any]:
     return keywords
 
 
-def read_positions(position_ids: Tensor, input_ids: Tensor) -> Tensor:
-    """As (B, S) int64 beside `input_ids`."""
+def read_positions(position_ids: Tensor, shape: tuple[int, int], device: torch.device) -> Tensor:
+    """As (B, S) int64 on `device`."""
     check_is_tensor("position_ids", position_ids)
     check_dtype("position_ids", position_ids.dtype, INDEX_DTYPES)
-    batch, seqlen = input_ids.shape
+    batch, seqlen = shape
     rows = position_ids.unsqueeze(0) if position_ids.dim() == 1 else position_ids
     if rows.dim() != 2 or rows.shape[1] != seqlen or (rows.shape[0] != batch and rows.shape[0] != 1):
         raise ValueError(
             f"position_ids: expected shape (B, S) = {(batch, seqlen)}, (1, S) or (S,), got {tuple(position_ids.shape)}"
         )
-    return rows.to(input_ids.device, torch.int64).expand(batch, seqlen)
+    return rows.to(device, torch.int64).expand(batch, seqlen)
 
 
 def number_by_positions(positions: Tensor, seq_idx: Optional[Tensor], group: Any) -> Tensor:
@@ -55,7 +48,6 @@ def number_by_positions(positions: Tensor, seq_idx: Optional[Tensor], group: Any
     numbers = earlier + _starts(positions, torch.cat([last, positions], 1)[:, :-1]).cumsum(1)
     if seq_idx is None:
         return numbers
-    check_tensor("seq_idx", seq_idx, INDEX_DTYPES, positions.device, ("B, S", tuple(positions.shape)))
     return 2 * seq_idx.long() + numbers % 2
 
 
@@ -85,7 +77,6 @@ def forget_earlier_documents(caches: Any, positions: Tensor, cu_seqlens: Optiona
     if cu_seqlens is None:
         is_new = positions[:, 0] == 0
     else:
-        check_cu_seqlens(cu_seqlens, positions.shape[0], positions.device)
         firsts = cu_seqlens[:-1].long().clamp(0, positions.shape[1] - 1)
         is_new = (positions[0].index_select(0, firsts) == 0) & (cu_seqlens[1:] > cu_seqlens[:-1])
     for state in caches.values():

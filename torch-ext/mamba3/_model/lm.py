@@ -6,14 +6,16 @@ from typing import Any, NamedTuple, Optional, Union
 import torch
 from torch import Tensor, nn
 
-from .._core.checks import FLOAT_DTYPES, INDEX_DTYPES, check_dtype, check_range, check_tensor
+from .._core.checks import FLOAT_DTYPES, check_dtype, check_range
 from .._core.internals import allow_in_exported_programs
 from .._layer.module import Device
 from .._state import State
-from . import checkpoint, documents, initialisation
+from . import checkpoint, initialisation
+from .batch import context_group_of, read_batch
 from .blocks import Backbone
 from .config import read_config
 from .generate import Generated, Prompts, continue_prompts, read_limits, read_prompts
+from .loss import mean_loss, summed_loss
 from .sampling import Sampler
 from .sources import Folder, open_source
 
@@ -22,7 +24,17 @@ class Scores(NamedTuple):
     logits: Tensor
 
 
+class Outputs(NamedTuple):
+    """Of a call that asks for more, or less, than the logits."""
+
+    loss: Optional[Tensor]
+    logits: Optional[Tensor]
+    last_hidden_state: Tensor  # (B, S, d_model): what the head reads
+    hidden_states: Optional[tuple[Tensor, ...]]  # the stream that enters each block, and then the last hidden state
+
+
 allow_in_exported_programs(Scores, "mamba3.Scores")
+allow_in_exported_programs(Outputs, "mamba3.Outputs")
 
 
 class Mamba3LM(nn.Module):
@@ -108,30 +120,57 @@ class Mamba3LM(nn.Module):
 
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Optional[Tensor] = None,
         position_ids: Optional[Tensor] = None,
         inference_params: Any = None,
         num_last_tokens: int = 0,
+        *,
+        labels: Optional[Tensor] = None,
+        attention_mask: Optional[Tensor] = None,
+        inputs_embeds: Optional[Tensor] = None,
+        num_items_in_batch: Union[Tensor, int, None] = None,
+        output_logits: Optional[bool] = None,
+        output_hidden_states: bool = False,
         **mixer_kwargs: Any,
-    ) -> Scores:
-        """Score `input_ids`, (B, S). `logits` is (B, S, V), or has only the last `num_last_tokens` if that is positive.
+    ) -> Union[Scores, Outputs]:
+        """Score `input_ids`, (B, S), or `inputs_embeds`, (B, S, d_model).
 
-        V is the padded vocabulary. A document starts where `position_ids` starts again, and `cu_seq_lens_q` means
-        `cu_seqlens`. `inference_params` and the other keywords, such as `seq_idx`, go to every layer.
+        Args:
+            position_ids: a document starts where they start again.
+            num_last_tokens: if positive, only that many tokens get logits.
+            labels: (B, S), shifted here, with -100 for a token that is not to be predicted.
+            attention_mask: (B, S). A token under a zero changes no other token, and is not predicted.
+            num_items_in_batch: divides the summed loss in place of this call's count, for gradient accumulation.
+            output_logits: by default, true without `labels`. With it the loss is not fused with the head.
+            mixer_kwargs: go to every layer, as `inference_params` does. `cu_seq_lens_q` means `cu_seqlens`.
+
+        Returns:
+            `Scores`, whose logits are (B, S, V) with V the padded vocabulary; or `Outputs`, if the call has `labels`,
+            `output_logits=False` or `output_hidden_states=True`.
         """
-        check_tensor("input_ids", input_ids, INDEX_DTYPES, self.lm_head.weight.device)
-        if input_ids.dim() != 2:
-            raise ValueError(f"input_ids: expected shape (B, S), got {tuple(input_ids.shape)}")
-        keywords = documents.layer_keywords(mixer_kwargs)
-        if position_ids is not None:
-            positions = documents.read_positions(position_ids, input_ids)
-            group = getattr(self.backbone.layers[0].mixer, "context_group", None)
-            keywords["seq_idx"] = documents.number_by_positions(positions, keywords.get("seq_idx"), group)
-            if inference_params is not None and inference_params.seqlen_offset > 0:
-                caches = inference_params.key_value_memory_dict
-                documents.forget_earlier_documents(caches, positions, keywords.get("cu_seqlens"))
-        hidden = self.backbone(input_ids, inference_params, **keywords)
-        return Scores(self.lm_head(hidden[:, -num_last_tokens:] if num_last_tokens > 0 else hidden))
+        wants_logits = labels is None if output_logits is None else output_logits
+        if num_last_tokens > 0 and not wants_logits:
+            raise ValueError("num_last_tokens: it chooses among the logits, so expected output_logits=True")
+        if num_items_in_batch is not None and labels is None:
+            raise ValueError("num_items_in_batch: it divides the loss, so expected labels beside it")
+        group = context_group_of(self.backbone)
+        batch = read_batch(
+            self, input_ids, inputs_embeds, position_ids, labels, attention_mask, inference_params, mixer_kwargs, group
+        )
+
+        keywords = {**batch.keywords, "output_hidden_states": True} if output_hidden_states else batch.keywords
+        result = self.backbone(batch.input_ids, inference_params, **keywords)
+        states = [batch.restore(x) for x in (result if output_hidden_states else [result])]
+        hidden, logits, loss = states[-1], None, None
+        if wants_logits:
+            logits = self.lm_head(hidden[:, -num_last_tokens:] if num_last_tokens > 0 else hidden)
+            if labels is None and not output_hidden_states:
+                return Scores(logits)
+        if batch.targets is not None:
+            targets = batch.restore(batch.targets)
+            total = summed_loss(self.lm_head, hidden, targets, None if num_last_tokens > 0 else logits)
+            loss = mean_loss(total, targets, num_items_in_batch, group)
+        return Outputs(loss, logits, hidden, tuple(states) if output_hidden_states else None)
 
     def generate(
         self,
