@@ -1,7 +1,7 @@
 """Train a small language model on the bytes of a text file, save it, load it again and generate.
 
-With --plot, the same model is also trained in float32 on the `torch` path, from the same weights and batches, and the
-two loss curves are drawn.
+With --plot, the same model is also trained in float32 on the `torch` path with the plain loss, from the same weights
+and batches, and the two loss curves are drawn. --compile, --graph and --fp8 turn on the ways of faster_steps.py.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from demo import DEVICE, ON_GPU, m3
+from faster_steps import FP8_MULTIPLE, InOneGraph, compile_blocks, use_fp8
 from torch import Tensor
 from tqdm import tqdm  # type: ignore[import-untyped]
 
@@ -28,27 +29,39 @@ def train(text: Tensor, args: argparse.Namespace, is_baseline: bool) -> tuple[An
     ssm_cfg = {"d_state": 64, "is_mimo": args.rank > 1, "mimo_rank": args.rank}
     # The weights stay float32: bfloat16 would round away AdamW's steps on dt_bias, D, the biases and the norm weights.
     model = m3.Mamba3LM({**sizes, "ssm_cfg": ssm_cfg}, device=DEVICE, path="torch" if is_baseline else None)
+    in_graph = args.graph and not is_baseline
+    if args.fp8 and not is_baseline:
+        use_fp8(model)
+    if (args.compile or args.fp8) and not is_baseline:
+        compile_blocks(model)
     matrices = [x for x in model.parameters() if x.dim() == 2]
     others = [x for x in model.parameters() if x.dim() != 2]
     groups = [{"params": matrices, "weight_decay": WEIGHT_DECAY}, {"params": others, "weight_decay": 0.0}]
-    optimizer = torch.optim.AdamW(groups, LEARNING_RATE, betas=(0.9, 0.95), fused=True)
+    rate = torch.tensor(LEARNING_RATE, device=DEVICE)  # a graph would keep a number for ever
+    optimizer = torch.optim.AdamW(groups, rate, betas=(0.9, 0.95), fused=True, capturable=in_graph)
 
     def share_of_rate(step: int) -> float:
         return min((step + 1) / (WARM_UP_SHARE * args.steps), (1 + math.cos(math.pi * step / args.steps)) / 2)
 
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, share_of_rate)
-    windows, losses = text.unfold(0, args.length + 1, 1), []
-    for _ in tqdm(range(args.steps), "baseline" if is_baseline else "training", unit="step"):
-        batch = windows[torch.randint(len(windows), (args.batch,), device=DEVICE)].long()
-        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=ON_GPU and not is_baseline):
-            logits = model(batch[:, :-1]).logits
-        loss = F.cross_entropy(logits.float().flatten(0, 1), batch[:, 1:].flatten())
-        optimizer.zero_grad()
+    def eager_step(batch: Tensor) -> Tensor:
+        if is_baseline:
+            loss = F.cross_entropy(model(batch).logits[:, :-1].flatten(0, 1), batch[:, 1:].flatten())
+        else:
+            with torch.autocast(DEVICE.type, torch.bfloat16, enabled=ON_GPU):
+                loss = model(batch, labels=batch).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
-        schedule.step()
-        losses.append(loss.detach())
+        optimizer.zero_grad()
+        return loss.detach()
+
+    run: Any = InOneGraph(eager_step) if in_graph else eager_step
+    windows, losses = text.unfold(0, args.length, 1), []
+    starts = torch.randint(len(windows), (args.steps, args.batch), device=DEVICE)
+    for step in tqdm(range(args.steps), "baseline" if is_baseline else "training", unit="step"):
+        for group in optimizer.param_groups:
+            group["lr"].fill_(LEARNING_RATE * share_of_rate(step))
+        losses.append(run(windows[starts[step]].long()))
     return model, (torch.stack(losses) / math.log(2)).tolist()
 
 
@@ -75,7 +88,14 @@ def parse_arguments() -> argparse.Namespace:
     for name, default in sizes.items():
         parser.add_argument("--" + name.replace("_", "-"), type=int, default=default, help=f"default {default}")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--compile", action="store_true", help="compile the blocks")
+    parser.add_argument("--graph", action="store_true", help="replay each step from one CUDA graph")
+    parser.add_argument("--fp8", action="store_true", help="FP8 projections, compiled; needs compute capability 8.9")
     args = parser.parse_args()
+    if (args.graph or args.fp8) and not ON_GPU:
+        parser.error("--graph and --fp8 need a GPU")
+    if args.fp8 and args.batch * args.length % FP8_MULTIPLE != 0:
+        parser.error(f"--fp8 needs --batch times --length to be a multiple of {FP8_MULTIPLE}")
     if min(getattr(args, name) for name in sizes) < 1 or args.d_model % 32 != 0 or args.rank > 8:
         parser.error("sizes must be at least 1, --d-model a multiple of 32, and --rank at most 8")
     if not args.text.is_file() or args.text.stat().st_size <= args.length:
