@@ -158,13 +158,15 @@ def test_a_long_batch_against_the_torch_path_in_float64(channels_last):
     [
         ({"x": torch.zeros(12, 70)}, r"x: expected shape \(B, C, L\), got \(12, 70\)"),
         ({"weight": torch.zeros(12, 1, 4)}, r"weight: expected shape \(C, W\) with C = 12 as in x, got \(12, 1, 4\)"),
-        ({"weight": torch.zeros(12, 5)}, "weight: expected a width W from 2 to 4, got 5"),
+        ({"weight": torch.zeros(12, 9)}, "weight: expected a width W from 2 to 8, got 9"),
         ({"weight": torch.zeros(12, 4).double()}, "weight: expected dtype .* got torch.float64"),
         ({"bias": torch.zeros(12, device="meta")}, "bias: expected device cpu, got meta"),
         ({"activation": "gelu"}, "activation: expected None, 'silu' or 'swish', got 'gelu'"),
         ({"seq_idx": torch.zeros(2, 69, dtype=torch.int32)}, r"seq_idx: expected shape \(B, L\) = \(2, 70\)"),
-        ({"seq_idx": torch.zeros(2, 70, dtype=torch.int32), "return_final_states": True}, "seq_idx: expected neither"),
-        ({"initial_states": torch.zeros(2, 12, 4)}, r"initial_states: expected shape \(B, C, W - 1\) = \(2, 12, 3\)"),
+        ({"cu_seqlens": torch.tensor([0, 70])}, "cu_seqlens: expected packed inputs with a batch size B of 1"),
+        ({"initial_states": torch.zeros(2, 12, 4)}, r"initial_states: expected shape .* = \(2, 12, 3\)"),
+        ({"dilation": 0}, "dilation: expected a positive integer"),
+        ({"dilation": 2**29}, "dilation: expected a reach"),
         ({"final_states_out": torch.zeros(2, 12, 3)}, "final_states_out: expected return_final_states=True"),
     ],
 )

@@ -41,11 +41,14 @@ def test_steps_continue_a_prefill(device, dtype):
 
 
 @on_both
-@pytest.mark.parametrize(("width", "length"), [(2, 1), (3, 2), (3, 3), (4, 3), (4, 4), (4, 11)])
+@pytest.mark.parametrize(
+    ("width", "dilation", "length"),
+    [(2, 1, 1), (3, 1, 2), (3, 1, 3), (4, 1, 3), (4, 1, 4), (4, 1, 11), (5, 1, 4), (8, 1, 8), (4, 3, 9), (2, 2, 4)],
+)
 @pytest.mark.parametrize("seqlen", [0, 1, 2, 5, 13])
 @pytest.mark.parametrize("ring", [False, True], ids=["shifted", "ring"])
-def test_lengths(device, width, length, seqlen, ring):
-    call = conv_call(device, width=width, seqlen=seqlen)
+def test_lengths(device, width, dilation, length, seqlen, ring):
+    call = conv_call(device, width=width, dilation=dilation, seqlen=seqlen)
     cache = normal(device, F32, 2, 12, length)
     want, want_cache = expected(cache=cache, **call)
     if ring:
@@ -70,8 +73,9 @@ def test_views_of_a_cache_in_either_dtype(device, view, cache_dtype):
 
 @on_both
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
-def test_a_pool_with_padding(device, index_dtype):
-    call = conv_call(device, batch=4, seqlen=1)
+@pytest.mark.parametrize("width", [4, 5])
+def test_a_pool_with_padding(device, index_dtype, width):
+    call = conv_call(device, batch=4, seqlen=1, width=width)
     pool = normal(device, F32, 5, 12, 4)
     pool[0], call["x"][1] = torch.nan, torch.nan
     want, rows = expected(call["x"][[0, 2]], pool[[3, 1]], **without(call, "x"))

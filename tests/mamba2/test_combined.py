@@ -2,73 +2,9 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 from support import m3
-from support.family import F32, Op, bounds_of, check, normal, on_both, seq_idx_of, without
-
-DIM, RANK, D_STATE, NHEADS, HEADDIM, NGROUPS = 16, 3, 4, 4, 4, 2
-
-
-def inner_call(device, channels_last=True):
-    def random(*shape):
-        return normal(device, F32, *shape, std=0.5)
-
-    xz = random(2, 11, 2 * DIM).mT
-    return {
-        "x": xz if channels_last else xz.contiguous(),
-        "conv1d_weight": random(DIM, 1, 4),
-        "conv1d_bias": random(DIM),
-        "x_proj_weight": random(RANK + 2 * D_STATE, DIM),
-        "delta_proj_weight": random(DIM, RANK),
-        "out_proj_weight": random(5, DIM),
-        "out_proj_bias": random(5),
-        "A": -random(DIM, D_STATE).exp(),
-        "D": random(DIM),
-        "delta_bias": random(DIM),
-    }
-
-
-def exact_inner(x, A, D, delta_bias, **w):
-    u = m3.causal_conv1d_reference(x[:, :DIM], w["conv1d_weight"][:, 0], w["conv1d_bias"], activation="silu")
-    low, *rest = torch.einsum("od,bdl->bol", w["x_proj_weight"], u).tensor_split([RANK, RANK + D_STATE], 1)
-    B, C = (
-        w[name] if name in w else part + (w[f"{name}_proj_bias"][:, None] if f"{name}_proj_bias" in w else 0)
-        for name, part in zip("BC", [rest[0], rest[0] if rest[1].shape[1] == 0 else rest[1]])
-    )
-    y = m3.selective_scan_reference(u, w["delta_proj_weight"] @ low, A, B, C, D, x[:, DIM:], delta_bias, True)
-    return F.linear(y.mT, w["out_proj_weight"], w["out_proj_bias"])
-
-
-def split_call(device, batch=2):
-    def random(*shape):
-        return normal(device, F32, *shape, std=0.5)
-
-    convolved = DIM + 2 * NGROUPS * D_STATE
-    return {
-        "x": random(batch, 11, DIM + convolved + NHEADS),
-        "conv1d_weight": random(convolved, 4),
-        "conv1d_bias": random(convolved),
-        "dt_bias": random(NHEADS),
-        "A": -random(NHEADS).exp(),
-        "D": random(NHEADS, HEADDIM),
-        "chunk_size": 8,
-        "ngroups": NGROUPS,
-    }
-
-
-def exact_split(x, conv1d_weight, conv1d_bias, ngroups, rmsnorm_weight=None, norm_before_gate=True, **scan):
-    z, xBC, dt = x.tensor_split([DIM, -NHEADS], 2)
-    xBC = m3.causal_conv1d_reference(xBC.mT, conv1d_weight, conv1d_bias, scan.get("seq_idx"), activation="silu").mT
-    x, B, C = (part.unflatten(2, (-1, 4)) for part in xBC.tensor_split([DIM, DIM + ngroups * D_STATE], 2))
-    y, final = m3.mamba_chunk_scan_reference(x, dt, B=B, C=C, dt_softplus=True, **scan)
-    if rmsnorm_weight is None:
-        return y.flatten(2) * F.silu(z), final
-    settings = {"group_size": DIM // ngroups, "norm_before_gate": norm_before_gate}
-    return m3.rms_norm_reference(y.flatten(2), rmsnorm_weight, z=z, **settings), final
-
-
-INNER = Op(lambda x, **call: m3.mamba_inner_fn(x, **call), exact_inner, inner_call, {})
-SPLIT = Op(lambda x, **call: m3.mamba_split_conv1d_scan_combined(x, **call), exact_split, split_call, {})
+from support.combined import D_STATE, DIM, HEADDIM, INNER, NHEADS, RANK, SPLIT, exact_split, inner_call, split_call
+from support.family import F32, bounds_of, check, normal, on_both, seq_idx_of, without
 
 
 @on_both
@@ -106,17 +42,37 @@ def test_mamba2_parts_documents_where_either_seq_idx_or_cu_seqlens_does(device):
     check(SPLIT._replace(reference=exact), {**split_call(device, batch=1), **packing, "return_final_states": True})
 
 
+@on_both
+@pytest.mark.parametrize("checkpoint_lvl", [0, 1])
+@pytest.mark.parametrize("mark", ["seq_idx", "cu_seqlens"])
+def test_mamba1_with_documents(device, mark, checkpoint_lvl):
+    marks = {"seq_idx": seq_idx_of([[3, 1, 7]], device), "cu_seqlens": bounds_of([3, 0, 6], device)}
+    check(INNER, {**inner_call(device, batch=1), mark: marks[mark], "checkpoint_lvl": checkpoint_lvl})
+
+
+@on_both
+@pytest.mark.parametrize("has_norm", [False, True])
+@pytest.mark.parametrize("has_outproj", [False, True])
+def test_mamba2_beside_a_gated_mlp(device, has_norm, has_outproj):
+    call = {**split_call(device, mlp=3), "return_final_states": True}
+    call["rmsnorm_weight"] = normal(device, F32, DIM) if has_norm else None
+    call["outproj_weight"] = normal(device, F32, 5, 3 + DIM) if has_outproj else None
+    check(SPLIT, call)
+
+
 @pytest.mark.parametrize(
     ("op", "changes", "message"),
     [
         (INNER, {"A": torch.ones(DIM, D_STATE, dtype=torch.complex64)}, "A: expected a real dtype"),
-        (INNER, {"checkpoint_lvl": 1}, "checkpoint_lvl: expected 0"),
+        (INNER, {"checkpoint_lvl": 2}, "checkpoint_lvl: expected 0 or 1"),
         (INNER, {"x": torch.ones(2, DIM, 11)}, "xz: expected 2 dim = 32 channels"),
         (INNER, {"conv1d_weight": torch.ones(DIM, 4)}, r"conv1d_weight: expected shape \(dim, 1, W\)"),
         (INNER, {"x_proj_weight": torch.ones(10, DIM)}, r"x_proj_weight: expected shape \(11, 16\), got \(10, 16\)"),
         (INNER, {"B": torch.ones(DIM, D_STATE), "B_proj_bias": torch.ones(D_STATE)}, "B: expected neither"),
         (SPLIT, {"D": torch.ones(NHEADS)}, "headdim: expected a number"),
-        (SPLIT, {"x": torch.ones(2, 11, 50)}, "zxbcdt: expected 52 channels, got 50"),
+        (SPLIT, {"x": torch.ones(2, 11, 50)}, "zxbcdt: expected 52 channels, or an even number more, got 50"),
+        (SPLIT, {"x": torch.ones(2, 11, 53)}, "zxbcdt: expected 52 channels, or an even number more, got 53"),
+        (SPLIT, {"state_dtype": torch.int8}, "state_dtype: expected dtype"),
         (SPLIT, {"ngroups": 3}, "conv1d_weight: expected H P"),
         (SPLIT, {"outproj_bias": torch.ones(5)}, "outproj_bias: expected outproj_weight"),
         (SPLIT, {"activation": "gelu"}, "activation: expected"),
@@ -127,9 +83,8 @@ def test_mistakes(op, changes, message):
         op.run(**{**op.make_call("cpu"), **changes})
 
 
-def test_the_layer_classes_refuse_what_they_cannot_honour():
-    inner, split = inner_call("cpu"), split_call("cpu")
-    with pytest.raises(ValueError, match="seq_idx: the Mamba-1 scan cannot keep packed documents apart"):
-        m3.layers.mamba_inner_fn()(inner["x"], **without(inner, "x"), seq_idx=seq_idx_of([[11], [11]], "cpu"))
-    with pytest.raises(ValueError, match="state_dtype: this operator does not support it"):
-        m3.layers.mamba_split_conv1d_scan_combined()(split["x"], **without(split, "x"), state_dtype=torch.bfloat16)
+def test_the_layer_classes_pass_their_options_on():
+    inner, split = {**inner_call("cpu"), "seq_idx": seq_idx_of([[4, 7], [11]], "cpu")}, split_call("cpu")
+    assert torch.equal(m3.layers.mamba_inner_fn()(inner["x"], **without(inner, "x")), INNER.run(**inner))
+    with pytest.raises(TypeError, match="state_dtype: expected dtype"):
+        m3.layers.mamba_split_conv1d_scan_combined()(split["x"], **without(split, "x"), state_dtype=torch.int8)

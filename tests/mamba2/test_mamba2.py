@@ -206,7 +206,7 @@ def test_a_long_batch_against_the_torch_path_in_float64():
         ("A", lambda x: x.to(torch.complex64), "A: expected dtype .* got torch.complex64"),
         ("A", lambda x: x[:, None].expand(4, 16), r"A: expected shape \(H,\)"),
         ("B", lambda x: x[:, :, :1].expand(2, 70, 3, 16), "B: expected a number of groups G that divides the 4"),
-        ("B", lambda x: x[..., :15], "B: expected an even state size"),
+        ("B", lambda x: x[..., :0], "B: expected a state size N from 1"),
         ("C", lambda x: x.half(), "C: expected dtype torch.float32, got torch.float16"),
         ("D", lambda x: x.double(), "D: expected dtype .* got torch.float64"),
         ("z", lambda x: x.to("meta"), "z: expected device cpu, got meta"),
@@ -224,3 +224,18 @@ def test_mistakes(name, change, message):
     call = ssd_call("cpu")
     with pytest.raises((TypeError, ValueError), match=message):
         SSD.run(**{**call, name: change(call.get(name))})
+
+
+@on_both
+@pytest.mark.parametrize("d_state", [1, 63])
+def test_an_odd_state_size(device, d_state):
+    call = ssd_call(device, d_state=d_state, seqlen=40, return_final_states=True)
+    check(SSD, {**call, "initial_states": torch.randn(2, *call["x"].shape[2:], d_state, device=device)})
+
+
+@on_both
+def test_state_dtype_is_that_of_the_states_of_the_sequences(device):
+    call = ssd_call(device, batch=1, cu_seqlens=bounds_of([30, 40], device))
+    call.update(return_final_states=True, return_varlen_states=True)
+    y, final, states = SSD.run(**call)
+    torch.testing.assert_close(SSD.run(**call, state_dtype=torch.half), (y, final, states.half()), rtol=0, atol=0)

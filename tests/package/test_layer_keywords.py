@@ -46,8 +46,7 @@ def test_dilated_taps_stay_inside_their_document(device, given):
     ("keywords", "message"),
     [
         ({"dilation": 0}, "dilation: expected a positive integer"),
-        ({"dilation": 2, "return_final_states": True}, "return_final_states: expected a dilation of 1"),
-        ({"dilation": 2, "initial_states": torch.zeros(2, 8, 3)}, "initial_states: expected a dilation of 1"),
+        ({"dilation": 2, "initial_states": torch.zeros(2, 8, 3)}, r"initial_states: .* = \(2, 8, 6\)"),
         ({"cu_seq_lens_q": torch.tensor([[0, 34]])}, r"cu_seq_lens_q: expected shape \(n \+ 1,\)"),
         ({"cu_seq_lens_q": torch.tensor([0, 5, 9, 17])}, "cu_seq_lens_q: expected its last bound"),
         ({"position_ids": torch.arange(17)}, "position_ids: expected shape"),
@@ -60,7 +59,7 @@ def test_what_the_convolution_cannot_honour_is_refused(keywords, message):
 
 @pytest.mark.parametrize("name", ["cu_seq_lens_q", "position_ids"])
 @pytest.mark.parametrize("layer", ["selective_scan_fn", "mamba_inner_fn"])
-def test_mamba1_refuses_packed_rows_and_takes_unpacked_ones(layer, name):
+def test_mamba1_takes_packed_and_unpacked_rows(layer, name):
     shapes = {
         "selective_scan_fn": [(2, 4, 6), (2, 4, 6), (4, 2), (2, 2, 6), (2, 2, 6)],
         "mamba_inner_fn": [(2, 8, 6), (4, 1, 3), (4,), (5, 4), (4, 1), (3, 4), (3,), (4, 2)],
@@ -69,8 +68,8 @@ def test_mamba1_refuses_packed_rows_and_takes_unpacked_ones(layer, name):
     unpacked = {"cu_seq_lens_q": torch.tensor([0, 6, 12]), "position_ids": torch.arange(6)[None]}
     packed = {"cu_seq_lens_q": torch.tensor([0, 6, 9, 12]), "position_ids": torch.arange(6)[None] % 3}
     assert torch.equal(run(*inputs, **{name: unpacked[name]}), run(*inputs))
-    with pytest.raises(ValueError, match=f"{name}: the Mamba-1 scan cannot keep packed documents apart"):
-        run(*inputs, **{name: packed[name]})
+    seq_idx = seq_idx_of([[6] if name == "cu_seq_lens_q" else [3, 3], [3, 3]], "cpu")
+    assert torch.equal(run(*inputs, **{name: packed[name]}), getattr(m3, layer)(*inputs, seq_idx=seq_idx))
 
 
 @on_both

@@ -5,6 +5,7 @@ import io
 import pytest
 import torch
 from support import CPU, HOPPER, PORTABLE, TOLERANCES, error, m3, make_call, on
+from support.combined import INNER, SPLIT
 from support.family import CONV, MIX, NORM, SSD
 from support.layer import make_input, make_layer
 from support.selective import make_scan
@@ -40,6 +41,8 @@ OPS = {
     "layer": layer,
     "mamba2": ssd,
     "mamba1": lambda target: by("delta", m3.selective_scan_fn, make_scan(target.device, length=9)),
+    "mamba1_mixer": lambda target: by("x", INNER.run, {**INNER.make_call(target.device), "checkpoint_lvl": 1}),
+    "mamba2_mixer": lambda target: by("x", SPLIT.run, SPLIT.make_call(target.device)),
     "conv": lambda target: by("x", CONV.run, CONV.make_call(target.device, seqlen=9)),
     "norm": lambda target: by("x", NORM.run, NORM.make_call(target.device)),
     "swiglu": lambda target: (m3.swiglu, torch.randn(3, 16, device=target.device)),
@@ -70,7 +73,7 @@ def gradient(function, x, dy):
 
 
 def has_transforms(target, op):
-    return target.path == "torch" and op not in ("mamba1", "loss")
+    return target.path == "torch" and op not in ("mamba1", "mamba1_mixer", "loss")
 
 
 @everywhere

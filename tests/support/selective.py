@@ -62,7 +62,7 @@ def make_scan(
 
 
 def tensors_in(call):
-    return {name: x for name, x in call.items() if isinstance(x, torch.Tensor)}
+    return {name: x for name, x in call.items() if isinstance(x, torch.Tensor) and x.is_floating_point()}
 
 
 def channel_last(x):
@@ -71,14 +71,17 @@ def channel_last(x):
 
 def cotangents_for(call):
     u = call["u"]
-    return torch.randn(u.shape, device=u.device).to(u.dtype), torch.randn(len(u), *call["A"].shape, device=u.device)
+    rows = len(call["cu_seqlens"]) - 1 if "cu_seqlens" in call else len(u)
+    return torch.randn(u.shape, device=u.device).to(u.dtype), torch.randn(rows, *call["A"].shape, device=u.device)
 
 
 def results(call, cotangents, scan=m3.selective_scan_fn):
     """The outputs and every gradient. A cotangent of None leaves its output out of the loss."""
     leaves = {name: x.detach().requires_grad_() for name, x in tensors_in(call).items()}
     outputs = scan(**{**call, **leaves}, return_last_state=True)
-    used = [(out, seed.to(out.dtype)) for out, seed in zip(outputs, cotangents) if seed is not None]
+    used = [
+        (out, seed.to(out.dtype)) for out, seed in zip(outputs, cotangents) if seed is not None and out.requires_grad
+    ]
     found = torch.autograd.grad(
         [out for out, _ in used], list(leaves.values()), [seed for _, seed in used], materialize_grads=True
     )

@@ -17,20 +17,27 @@ def causal_conv1d_reference(
     return_final_states: bool = False,
     *,
     activation: Optional[str] = None,
+    dilation: int = 1,
+    cu_seqlens: Optional[Tensor] = None,
 ) -> Any:
     """Compute what `causal_conv1d_fn` computes, and return it in float64. Slow, and differentiable by autograd."""
-    check_filter(x, weight, bias, activation)
-    check_sequences(x, weight.shape[1], seq_idx, initial_states, return_final_states, None)
-    x = x.double()
-    history = x.new_zeros(*x.shape[:2], weight.shape[1] - 1) if initial_states is None else initial_states.double()
-    outputs = [x[:, :, :0]]
-    for t in range(x.shape[2]):
-        if seq_idx is not None and t > 0:
-            history = torch.where((seq_idx[:, t] == seq_idx[:, t - 1])[:, None, None], history, 0)
-        window = torch.cat([history, x[:, :, t, None]], 2)
-        out = (window * weight.double()).sum(2) + (0 if bias is None else bias.double())
-        out = out if activation is None else out * torch.sigmoid(out)
-        outputs.append((out if seq_idx is None else torch.where(seq_idx[:, t, None] >= 0, out, 0))[:, :, None])
-        history = window[:, :, 1:]
-    y = torch.cat(outputs, 2)
-    return (y, history) if return_final_states else y
+    reach = check_filter(x, weight, bias, activation, dilation)
+    check_sequences(x, reach, seq_idx, cu_seqlens, initial_states, return_final_states, None)
+    x, (batch, channels, seqlen) = x.double(), x.shape
+    bounds = [0, seqlen] if cu_seqlens is None else cu_seqlens.clamp(0, seqlen).tolist()
+    outputs, finals = [x.new_zeros(batch, channels, 1)] * seqlen, []
+    for index, (begin, end) in enumerate(zip(bounds, bounds[1:])):
+        history = x.new_zeros(batch, channels, reach)
+        if initial_states is not None:
+            history = initial_states[index * batch : (index + 1) * batch].double()
+        for t in range(begin, end):
+            if seq_idx is not None and t > begin:
+                history = torch.where((seq_idx[:, t] == seq_idx[:, t - 1])[:, None, None], history, 0)
+            window = torch.cat([history, x[:, :, t, None]], 2)
+            out = (window[:, :, ::dilation] * weight.double()).sum(2) + (0 if bias is None else bias.double())
+            out = out if activation is None else out * torch.sigmoid(out)
+            outputs[t] = (out if seq_idx is None else torch.where(seq_idx[:, t, None] >= 0, out, 0))[:, :, None]
+            history = window[:, :, 1:]
+        finals.append(history)
+    y = torch.cat([x[:, :, :0], *outputs], 2)
+    return (y, torch.cat(finals)) if return_final_states else y

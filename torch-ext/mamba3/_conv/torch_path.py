@@ -10,20 +10,28 @@ from .._core.checks import arithmetic_dtype
 
 
 def convolve(
-    x: Tensor, weight: Tensor, bias: Optional[Tensor], history: Optional[Tensor], seq_idx: Optional[Tensor], silu: bool
+    x: Tensor,
+    weight: Tensor,
+    bias: Optional[Tensor],
+    history: Optional[Tensor],
+    seq_idx: Optional[Tensor],
+    silu: bool,
+    dilation: int,
 ) -> Tensor:
     real, width, seqlen = arithmetic_dtype(x.dtype), weight.shape[1], x.shape[2]
-    padded = (F.pad(x, (width - 1, 0)) if history is None else torch.cat([history, x], 2)).to(real)
+    reach = (width - 1) * dilation
+    padded = (F.pad(x, (reach, 0)) if history is None else torch.cat([history, x], 2)).to(real)
     numbers = sees = None
     if seq_idx is not None:
-        numbers = F.pad(seq_idx, (width - 1, 0))[:, None]
+        numbers = torch.cat([seq_idx[:, :1].repeat(1, reach), seq_idx], 1)[:, None]
         sees = live = seq_idx[:, None] >= 0
 
     y = padded.new_zeros(()) if bias is None else bias.to(real)[:, None]
     for tap in reversed(range(width)):
-        shifted = padded[:, :, tap : tap + seqlen]
+        tokens = slice(tap * dilation, tap * dilation + seqlen)
+        shifted = padded[:, :, tokens]
         if numbers is not None and sees is not None:
-            sees = sees & (numbers[:, :, tap : tap + seqlen] == numbers[:, :, width - 1 :])
+            sees = sees & (numbers[:, :, tokens] == numbers[:, :, reach:])
             shifted = torch.where(sees, shifted, 0)
         y = y + weight[:, tap, None] * shifted
     y = F.silu(y) if silu else y

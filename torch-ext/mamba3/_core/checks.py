@@ -68,6 +68,14 @@ def check_cu_seqlens(cu_seqlens: Any, batch: int, device: torch.device) -> None:
         raise ValueError(f"cu_seqlens: expected packed inputs with a batch size B of 1, got {batch}")
 
 
+def count_packed(cu_seqlens: Any, batch: int, device: torch.device) -> int:
+    """The number of sequences, for ops that need at least one."""
+    check_cu_seqlens(cu_seqlens, batch, device)
+    if cu_seqlens.shape[0] < 2:
+        raise ValueError("cu_seqlens: expected the bounds of at least one sequence, got one number")
+    return cu_seqlens.shape[0] - 1
+
+
 def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which inputs of `dtype` are accumulated."""
     return torch.float64 if dtype == torch.float64 else torch.float32

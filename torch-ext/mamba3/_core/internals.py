@@ -70,6 +70,21 @@ def untraced() -> Iterator[None]:
             torch._C._set_tracing_state(tracer)  # type: ignore[attr-defined]
 
 
+def saved_tensor_hooks_work() -> bool:
+    """Whether hooks may be set, and would see tensors with storage in a graph that autograd itself will run."""
+    is_traced = torch.compiler.is_compiling() or _jit_is_tracing()
+    return not is_traced and not transforms_are_active() and torch._C._autograd._saved_tensors_hooks_is_enabled()
+
+
+def current_saved_tensor_hooks() -> Any:
+    """(pack, unpack), or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def version_of(x: Tensor) -> int:
+    return x._version
+
+
 def schema_of(operator: Any) -> torch.FunctionSchema:
     return operator._schema
 

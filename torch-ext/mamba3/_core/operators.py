@@ -25,6 +25,7 @@ def differentiable(operator: Any, save: Save, differentiate: Differentiate) -> C
     """Register the formula, and return a function that calls the operator at the least cost."""
     schema = internals.schema_of(operator)
     name, returns_list = schema.name.partition("::")[2], isinstance(schema.returns[0].type, torch.ListType)
+    defaults = tuple(argument.default_value for argument in schema.arguments)
     kinds = [argument.type for argument in schema.arguments]
     places = [(index, isinstance(kind, torch.ListType)) for index, kind in enumerate(kinds) if "Tensor" in str(kind)]
 
@@ -43,6 +44,7 @@ def differentiable(operator: Any, save: Save, differentiate: Differentiate) -> C
     formula: Any = type(name, (torch.autograd.Function,), methods)
 
     def record(*arguments: Any) -> Any:
+        arguments += defaults[len(arguments) :]  # the dispatcher leaves out those at the end that have their default
         tensors = [x for index, is_list in places for x in (arguments[index] if is_list else (arguments[index],))]
         is_recorded = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
         if internals.transforms_are_active():

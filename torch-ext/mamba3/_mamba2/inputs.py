@@ -3,17 +3,19 @@
 from collections.abc import Sequence
 from typing import Optional
 
+import torch
 from torch import Tensor
 
 from .._core.checks import (
     FLOAT_DTYPES,
     INDEX_DTYPES,
+    MAX_D_STATE,
     MAX_HEADDIM,
-    check_cu_seqlens,
-    check_d_state,
+    check_dtype,
     check_is_tensor,
     check_range,
     check_tensor,
+    count_packed,
     parameter_dtypes,
 )
 
@@ -32,6 +34,7 @@ def check_arguments(
     cu_seqlens: Optional[Tensor],
     dt_limit: Sequence[float],
     return_varlen_states: bool,
+    state_dtype: Optional[torch.dtype],
 ) -> None:
     check_is_tensor("x", x)
     device = x.device
@@ -46,7 +49,7 @@ def check_arguments(
     if B.dim() != 4 or B.shape[:2] != x.shape[:2]:
         raise ValueError(f"B: expected shape (B, S, G, N) = ({batch}, {seqlen}, G, N), got {tuple(B.shape)}")
     ngroups, d_state = B.shape[2:]
-    check_d_state("B", d_state)
+    check_range("B", "a state size N", d_state, 1, MAX_D_STATE)
     if ngroups < 1 or nheads % ngroups != 0:
         raise ValueError(f"B: expected a number of groups G that divides the {nheads} heads of x, got {ngroups}")
     check_tensor("C", C, main, device, ("B, S, G, N", tuple(B.shape)))
@@ -67,11 +70,10 @@ def check_arguments(
         check_tensor("seq_idx", seq_idx, INDEX_DTYPES, device, ("B, S", (batch, seqlen)))
     state_layouts = [("B, H, P, N", (batch, nheads, headdim, d_state))]
     if cu_seqlens is not None:
-        check_cu_seqlens(cu_seqlens, batch, device)
-        if cu_seqlens.shape[0] < 2:
-            raise ValueError("cu_seqlens: expected the bounds of at least one sequence, got one number")
-        state_layouts.append(("n, H, P, N", (cu_seqlens.shape[0] - 1, nheads, headdim, d_state)))
+        state_layouts.append(("n, H, P, N", (count_packed(cu_seqlens, batch, device), nheads, headdim, d_state)))
     elif return_varlen_states:
         raise ValueError("return_varlen_states: expected cu_seqlens as well, got None")
+    if state_dtype is not None:
+        check_dtype("state_dtype", state_dtype, side)
     if initial_states is not None:
         check_tensor("initial_states", initial_states, side, device, *state_layouts)

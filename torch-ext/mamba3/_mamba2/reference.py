@@ -27,12 +27,15 @@ def mamba_chunk_scan_reference(
     dt_limit: Sequence[float] = (0.0, math.inf),
     return_final_states: bool = False,
     return_varlen_states: bool = False,
+    state_dtype: Optional[torch.dtype] = None,
 ) -> Any:
     """Compute what `mamba_chunk_scan_combined` computes by the plain recurrence, and return it in float64.
 
     Slow, and differentiable by autograd. It reads `cu_seqlens` on the host.
     """
-    check_arguments(x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, dt_limit, return_varlen_states)
+    check_arguments(
+        x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, dt_limit, return_varlen_states, state_dtype
+    )
     batch, seqlen, nheads, headdim = x.shape
     x, step = x.double(), dt.double() if dt_bias is None else dt.double() + dt_bias.double()
     step = (torch.logaddexp(step, torch.zeros_like(step)) if dt_softplus else step).clamp(*dt_limit)

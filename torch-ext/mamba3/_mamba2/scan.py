@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from typing import Any, Optional
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._core.checks import arithmetic_dtype, check_chunk_size
 from .._core.documents import find_documents, sequence_of
+from .._core.recomputation import Keeping
 from .._scan.call import make_call
 from .._scan.inputs import Inputs, Options
 from .._scan.paths import path_of
@@ -40,6 +42,7 @@ def mamba_chunk_scan_combined(
     dt_limit: Sequence[float] = (0.0, math.inf),
     return_final_states: bool = False,
     return_varlen_states: bool = False,
+    state_dtype: Optional[torch.dtype] = None,
     *,
     path: Optional[str] = None,
 ) -> Any:
@@ -57,16 +60,49 @@ def mamba_chunk_scan_combined(
         cu_seqlens: (n + 1,) bounds of n sequences packed along S, with B = 1.
         return_final_states: also return the state after each row's last token, (B, H, P, N).
         return_varlen_states: also return the state after each sequence of `cu_seqlens`, (n, H, P, N).
+        state_dtype: of those states. From chunk to chunk the state passes in float32, whatever it says.
         path: force "hopper", "portable" or "torch", as in `forward`.
 
     Returns:
-        y, shaped like x, alone or followed by the states that were asked for, in float32.
+        y, shaped like x, alone or followed by the states that were asked for, by default in float32.
     """
-    check_arguments(x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, dt_limit, return_varlen_states)
+    tensors = x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens
+    settings = chunk_size, dt_softplus, dt_limit, return_final_states, return_varlen_states, state_dtype, path
+    return scan(Keeping(), *tensors, *settings)
+
+
+def scan(
+    keeping: Keeping,
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Optional[Tensor],
+    z: Optional[Tensor],
+    dt_bias: Optional[Tensor],
+    initial_states: Optional[Tensor],
+    seq_idx: Optional[Tensor],
+    cu_seqlens: Optional[Tensor],
+    chunk_size: Optional[int],
+    dt_softplus: bool,
+    dt_limit: Sequence[float],
+    return_final_states: bool,
+    return_varlen_states: bool = False,
+    state_dtype: Optional[torch.dtype] = None,
+    path: Optional[str] = None,
+) -> Any:
+    """`mamba_chunk_scan_combined`, for a caller that may have its step sizes recomputed."""
+    check_arguments(
+        x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, dt_limit, return_varlen_states, state_dtype
+    )
     check_chunk_size(chunk_size)
     shape, real = x.shape, arithmetic_dtype(x.dtype)
     batch, seqlen = shape[:2]
-    restarts = None
+    d_state, restarts = B.shape[3], None
+    if d_state % 2 == 1:  # the scan's states come in pairs. The one that is added stays zero
+        B, C = F.pad(B, (0, 1)), F.pad(C, (0, 1))
+        initial_states = None if initial_states is None else F.pad(initial_states, (0, 1))
     if seq_idx is not None and batch * seqlen > 0:
         cu_seqlens, restarts = find_documents(seq_idx, cu_seqlens, (batch, seqlen), x.device)
         x, dt, B, C, restarts = (_as_one_row(tensor) for tensor in (x, dt, B, C, restarts))
@@ -77,9 +113,13 @@ def mamba_chunk_scan_combined(
     sequences = count_sequences(x.shape[0], cu_seqlens)
     sizes = Sizes(x.shape[0], x.shape[1], sequences, shape[2], shape[3], B.shape[3], 0, 1, x.dtype, x.device)
     path = choose_path("forward", sizes, path)  # a refusal comes before any launch
-    step, adt = discretize(dt, A, dt_bias, bool(dt_softplus), (float(dt_limit[0]), float(dt_limit[1])), real)
-    if restarts is not None:
-        adt = adt.masked_fill(restarts[:, None], -math.inf)
+    limit = float(dt_limit[0]), float(dt_limit[1])
+
+    def steps(dt: Tensor, A: Tensor, dt_bias: Optional[Tensor], restarts: Optional[Tensor]) -> tuple[Tensor, Tensor]:
+        step, adt = discretize(dt, A, dt_bias, bool(dt_softplus), limit, real)
+        return step, adt if restarts is None else adt.masked_fill(restarts[:, None], -math.inf)
+
+    step, adt = keeping.recomputed(steps, dt, A, dt_bias, restarts)
     trap = step.new_full((), _NO_TRAPEZOID).expand(step.shape)
     inputs = Inputs(C.unsqueeze(2), B.unsqueeze(2), x, adt, step, trap, z=z, D=D)
 
@@ -95,11 +135,12 @@ def mamba_chunk_scan_combined(
     results = [y if restarts is None else y.view(shape)]
     if state is None:
         return results[0]
+    ssm = state.ssm[..., :d_state].contiguous() if d_state % 2 == 1 else state.ssm
     if return_final_states and cu_seqlens is not None:
-        results.append(state.ssm.index_select(0, _sequences_at(seqlen - 1, cu_seqlens, batch, seqlen)))
+        results.append(ssm.index_select(0, _sequences_at(seqlen - 1, cu_seqlens, batch, seqlen)))
     elif return_final_states:
-        results.append(state.ssm)
-    return (*results, state.ssm) if return_varlen_states else tuple(results)
+        results.append(ssm)
+    return (*results, ssm.to(state_dtype or ssm.dtype)) if return_varlen_states else tuple(results)
 
 
 def _as_one_row(tensor: Tensor) -> Tensor:

@@ -7,11 +7,13 @@ from torch import Tensor
 
 from .._core.checks import (
     FLOAT_DTYPES,
+    INDEX_DTYPES,
     MAX_D_STATE,
     check_axes,
     check_is_tensor,
     check_range,
     check_tensor,
+    count_packed,
     parameter_dtypes,
 )
 from .._core.device import kernels_serve
@@ -36,7 +38,7 @@ def check_groups(name: str, groups: int, what: str, count: int) -> None:
         raise ValueError(f"{name}: expected a number of groups that divides {what} = {count}, got {groups}")
 
 
-def prepare_scan(given: ScanInputs) -> ScanInputs:
+def prepare_scan(given: ScanInputs, seq_idx: Optional[Tensor], cu_seqlens: Optional[Tensor]) -> ScanInputs:
     u, delta, A, B, C, D, z, delta_bias, initial_state = given
     check_axes("u", u, "batch, dim, L")
     check_axes("A", A, "dim, N")
@@ -58,8 +60,11 @@ def prepare_scan(given: ScanInputs) -> ScanInputs:
     for name, parameter in (("D", D), ("delta_bias", delta_bias)):
         if parameter is not None:
             check_tensor(name, parameter, side, device, ("dim,", (dim,)))
+    if seq_idx is not None:
+        check_tensor("seq_idx", seq_idx, INDEX_DTYPES, device, ("batch, L", (batch, length)))
+    rows, count = ("batch", batch) if cu_seqlens is None else ("n", count_packed(cu_seqlens, batch, device))
     if initial_state is not None:
-        check_tensor("initial_state", initial_state, side, device, ("batch, dim, N", (batch, dim, d_state)))
+        check_tensor("initial_state", initial_state, side, device, (f"{rows}, dim, N", (count, dim, d_state)))
 
     B, C = [x.unsqueeze(1) if x.dim() == 3 else x for x in (B, C)]
     if B.dim() == C.dim() == 4 and B.shape[1] != C.shape[1]:

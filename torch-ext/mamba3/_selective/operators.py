@@ -19,13 +19,14 @@ _ARGUMENTS = (
     "Tensor u, Tensor delta, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? z, Tensor? delta_bias, "
     "Tensor? initial_state, bool delta_softplus"
 )
+_DOCUMENTS = "Tensor? seq_idx=None, Tensor? cu_seqlens=None"
 torch.library.define(
     add_op_namespace_prefix("torch_selective_forward"),
-    f"({_ARGUMENTS}, bool keep_checkpoints) -> (Tensor, Tensor, Tensor)",
+    f"({_ARGUMENTS}, bool keep_checkpoints, {_DOCUMENTS}) -> (Tensor, Tensor, Tensor)",
 )
 torch.library.define(
     add_op_namespace_prefix("torch_selective_backward"),
-    f"({_ARGUMENTS}, Tensor checkpoints, Tensor dy, Tensor? dlast) -> Tensor[]",
+    f"({_ARGUMENTS}, Tensor checkpoints, Tensor dy, Tensor? dlast, {_DOCUMENTS}) -> Tensor[]",
 )
 
 
@@ -51,8 +52,10 @@ def _kernel_checkpoints(inputs: ScanInputs, keep: bool) -> Tensor:
 
 def _forward_fake(empty_checkpoints: Callable[[ScanInputs, bool], Tensor], *call: Any) -> tuple[Tensor, Tensor, Tensor]:
     inputs = ScanInputs(*call[:_COUNT])
-    last = inputs.u.new_empty(inputs.u.shape[0], *inputs.A.shape, dtype=arithmetic_dtype(inputs.u.dtype))
-    return torch_path.empty_in_layout_of(inputs.u), last, empty_checkpoints(inputs, call[-1])
+    _, keep_checkpoints, _, cu_seqlens, *_ = *call[_COUNT:], None, None
+    rows = inputs.u.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+    last = inputs.u.new_empty(rows, *inputs.A.shape, dtype=arithmetic_dtype(inputs.u.dtype))
+    return torch_path.empty_in_layout_of(inputs.u), last, empty_checkpoints(inputs, keep_checkpoints)
 
 
 def _backward_fake(*call: Any) -> list[Tensor]:
@@ -60,8 +63,8 @@ def _backward_fake(*call: Any) -> list[Tensor]:
 
 
 def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    *tensors, ctx.softplus, ctx.has_checkpoints = inputs
-    ctx.save_for_backward(*tensors, output[2])
+    *tensors, ctx.softplus, ctx.has_checkpoints, seq_idx, cu_seqlens = inputs
+    ctx.save_for_backward(*tensors, output[2], seq_idx, cu_seqlens)
     ctx.mark_non_differentiable(output[2])
     ctx.set_materialize_grads(False)
 
@@ -70,11 +73,11 @@ def _scan_on(forward: Any, backward: Any) -> Callable[..., tuple[Tensor, Tensor,
     run_backward = gradient(backward)
 
     def differentiate(ctx: Any, doutputs: Sequence[Optional[Tensor]], needed: Sequence[bool]) -> list[Optional[Tensor]]:
-        (*tensors, checkpoints), (dy, dlast, _) = ctx.saved_tensors, doutputs
+        (*tensors, checkpoints, seq_idx, cu_seqlens), (dy, dlast, _) = ctx.saved_tensors, doutputs
         if not ctx.has_checkpoints:  # the forward could not know that it would be differentiated
-            checkpoints = forward(*tensors, ctx.softplus, True)[2]
+            checkpoints = forward(*tensors, ctx.softplus, True, seq_idx, cu_seqlens)[2]
         dy = torch.zeros_like(tensors[0]) if dy is None else dy
-        gradients = iter(run_backward(*tensors, ctx.softplus, checkpoints, dy, dlast))
+        gradients = iter(run_backward(*tensors, ctx.softplus, checkpoints, dy, dlast, seq_idx, cu_seqlens))
         return [None if tensor is None else next(gradients) for tensor in tensors]
 
     return differentiable(forward, _save_inputs, differentiate)

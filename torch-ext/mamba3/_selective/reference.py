@@ -22,9 +22,11 @@ def selective_scan_reference(
     return_last_state: bool = False,
     *,
     initial_state: Optional[Tensor] = None,
+    seq_idx: Optional[Tensor] = None,
+    cu_seqlens: Optional[Tensor] = None,
 ) -> Union[Tensor, tuple[Tensor, Tensor]]:
     """`selective_scan_fn`, computed and returned in float64."""
-    x = prepare_scan(ScanInputs(u, delta, A, B, C, D, z, delta_bias, initial_state))
+    x = prepare_scan(ScanInputs(u, delta, A, B, C, D, z, delta_bias, initial_state), seq_idx, cu_seqlens)
     batch, dim, length = u.shape
     u, dt, A = u.double(), delta.double(), A.double()
     if delta_bias is not None:
@@ -36,17 +38,21 @@ def selective_scan_reference(
         return side if side.dim() == 2 else side[..., t].repeat_interleave(dim // side.shape[1], 1)
 
     B, C = x.B.double(), x.C.double()
-    state = u.new_zeros(batch, dim, A.shape[1]) if initial_state is None else initial_state.double()
-    columns = [u[..., :0]]
-    for t in range(length):
-        state = (dt[..., t, None] * A).exp() * state + (dt[..., t] * u[..., t])[..., None] * at(B, t)
-        columns.append((state * at(C, t)).sum(-1, keepdim=True))
-    y = torch.cat(columns, -1)
-    if D is not None:
-        y = y + D.double()[:, None] * u
-    if z is not None:
-        y = y * F.silu(z.double())
-    return (y, state) if return_last_state else y
+    bounds = [0, length] if cu_seqlens is None else cu_seqlens.clamp(0, length).tolist()
+    columns, states = [u.new_zeros(batch, dim, 1)] * length, []
+    for index, (begin, end) in enumerate(zip(bounds, bounds[1:])):
+        state = u.new_zeros(batch, dim, A.shape[1])
+        if initial_state is not None:
+            state = initial_state[index * batch : (index + 1) * batch].double()
+        for t in range(begin, end):
+            if seq_idx is not None and t > begin:
+                state = torch.where((seq_idx[:, t] == seq_idx[:, t - 1])[:, None, None], state, 0)
+            state = (dt[..., t, None] * A).exp() * state + (dt[..., t] * u[..., t])[..., None] * at(B, t)
+            out = (state * at(C, t)).sum(-1) + (0 if D is None else D.double() * u[..., t])
+            columns[t] = (out if z is None else out * F.silu(z[..., t].double()))[..., None]
+        states.append(state)
+    y = torch.cat([u[..., :0], *columns], -1)
+    return (y, torch.cat(states)) if return_last_state else y
 
 
 def selective_state_update_reference(

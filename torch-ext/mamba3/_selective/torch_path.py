@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._core.checks import arithmetic_dtype
 from .inputs import ScanInputs
+from .torch_documents import Documents
 
 TILE = 64
 
@@ -43,7 +44,11 @@ def empty_checkpoints(inputs: ScanInputs, keep: bool) -> Tensor:
 
 
 class _Scan:
-    def __init__(self, inputs: ScanInputs, softplus: bool) -> None:
+    def __init__(
+        self, inputs: ScanInputs, softplus: bool, seq_idx: Optional[Tensor], cu_seqlens: Optional[Tensor]
+    ) -> None:
+        self.has_documents = seq_idx is not None or cu_seqlens is not None
+        self.documents, self.initial = Documents(inputs.u, seq_idx, cu_seqlens), inputs.initial_state
         self.real, groups = arithmetic_dtype(inputs.u.dtype), count_groups(inputs)
         batch, dim, length = inputs.u.shape
         self.channels = (groups, dim // groups)
@@ -57,51 +62,79 @@ class _Scan:
         self.B, self.C = [
             self.parameter(x).expand(length, 1, -1, -1, -1)
             if x.dim() == 2
-            else x.to(self.real).permute(3, 0, 1, 2).contiguous().unsqueeze(3)
+            else self.documents.inside(x.to(self.real).permute(3, 0, 1, 2).contiguous().unsqueeze(3))
             for x in (inputs.B, inputs.C)
         ]
 
     def wide(self, x: Tensor) -> Tensor:
-        return x.permute(2, 0, 1).to(self.real).contiguous().unflatten(2, self.channels).unsqueeze(-1)
+        return (
+            self.documents.inside(x.permute(2, 0, 1).to(self.real))
+            .contiguous()
+            .unflatten(2, self.channels)
+            .unsqueeze(-1)
+        )
 
     def parameter(self, x: Tensor) -> Tensor:
         return (x[:, None] if x.dim() == 1 else x).to(self.real).unflatten(0, self.channels)
 
     def state(self, x: Optional[Tensor]) -> Tensor:
-        return self.u.new_zeros(self.state_shape) if x is None else x.to(self.real).reshape(self.state_shape)
+        """What passes one end of the rows. The states of packed sequences enter between tokens instead."""
+        if x is None or self.documents.is_packed:
+            return self.u.new_zeros(self.state_shape)
+        return x.to(self.real).reshape(self.state_shape)
 
-    def run(self, tile: slice, state: Tensor) -> tuple[Tensor, Tensor]:
-        """The decay at each token of a tile, and the state after it."""
+    def run(self, tile: slice, state: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """The decay at each token of a tile, the state after it, and the state before it."""
         decays, states = (self.dt[tile] * self.A).exp_(), self.dt[tile] * self.u[tile] * self.B[tile]
-        for decay, following in zip(decays, states):
+        documents, befores = self.documents, []
+        fresh = documents.at_tokens(self.initial, tile, documents.opens, states) if documents.is_packed else None
+        for t, (decay, following) in enumerate(zip(decays, states)):
+            if self.has_documents:
+                state = torch.where(documents.starts[tile.start + t], 0.0 if fresh is None else fresh[t], state)
+            befores.append(state)
             state = following.addcmul_(decay, state)
-        return decays, states
+        return decays, states, befores
 
 
 def _channels_first(x: Tensor) -> Tensor:
     return x.flatten(2).permute(1, 2, 0)
 
 
-def forward(inputs: ScanInputs, softplus: bool, keep_checkpoints: bool) -> tuple[Tensor, Tensor, Tensor]:
-    scan, checkpoints = _Scan(inputs, softplus), empty_checkpoints(inputs, keep_checkpoints)
-    y, state = torch.empty_like(scan.u), scan.state(inputs.initial_state)
+def forward(
+    inputs: ScanInputs,
+    softplus: bool,
+    keep_checkpoints: bool,
+    seq_idx: Optional[Tensor] = None,
+    cu_seqlens: Optional[Tensor] = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    scan, checkpoints = _Scan(inputs, softplus, seq_idx, cu_seqlens), empty_checkpoints(inputs, keep_checkpoints)
+    y, state, documents = torch.empty_like(scan.u), scan.state(inputs.initial_state), scan.documents
+    rows = documents.rows_from(inputs.initial_state, state) if documents.is_packed else None
     for index, tile in enumerate(scan.tiles):
         if keep_checkpoints:
             checkpoints.view(len(scan.tiles), *scan.state_shape)[index] = state
-        _, states = scan.run(tile, state)
+        _, states, _ = scan.run(tile, state)
+        if rows is not None:
+            documents.to_rows(rows, tile, documents.closes, states)
         y[tile], state = (states * scan.C[tile]).sum(-1, keepdim=True), states[-1]
     if inputs.D is not None:
         y += scan.parameter(inputs.D) * scan.u
     if inputs.z is not None:
         y *= F.silu(scan.wide(inputs.z))
-    last = state.flatten(1, 2).clone(memory_format=torch.contiguous_format)
+    last = (state if rows is None else rows[:-1]).flatten(1, 2).clone(memory_format=torch.contiguous_format)
     return empty_in_layout_of(inputs.u).copy_(_channels_first(y)), last, checkpoints
 
 
 def backward(
-    inputs: ScanInputs, softplus: bool, checkpoints: Tensor, dout: Tensor, dlast: Optional[Tensor]
+    inputs: ScanInputs,
+    softplus: bool,
+    checkpoints: Tensor,
+    dout: Tensor,
+    dlast: Optional[Tensor],
+    seq_idx: Optional[Tensor] = None,
+    cu_seqlens: Optional[Tensor] = None,
 ) -> list[Tensor]:
-    scan = _Scan(inputs, softplus)
+    scan = _Scan(inputs, softplus, seq_idx, cu_seqlens)
     dout, z = scan.wide(dout), None if inputs.z is None else scan.wide(inputs.z)
     dy = dout if z is None else dout * F.silu(z)
     y, ddt, ddrive = [torch.empty_like(scan.u) for _ in range(3)]
@@ -113,14 +146,22 @@ def backward(
         else:
             total[..., tile] = terms.sum(3).permute(1, 2, 3, 0)
 
-    dstate = scan.state(dlast)
+    dstate, documents = scan.state(dlast), scan.documents
+    rows = documents.rows_from(dlast, dstate) if documents.is_packed else None
     for index, tile in reversed(list(enumerate(scan.tiles))):
         entering = checkpoints.view(len(scan.tiles), *scan.state_shape)[index]
-        decays, states = scan.run(tile, entering)
+        decays, states, befores = scan.run(tile, entering)
         dstates = dy[tile] * scan.C[tile]
+        if rows is not None:
+            dstates += documents.at_tokens(dlast, tile, documents.closes, dstates)
         for t in reversed(range(len(dstates))):
             dstate = decays[t] * dstates[t].add_(dstate)
-        dexponent = dstates * decays * torch.cat([entering[None], states[:-1]])
+            if scan.has_documents:
+                dstate.masked_fill_(documents.starts[tile.start + t], 0)
+        dbefores = dstates * decays
+        if rows is not None:
+            documents.to_rows(rows, tile, documents.opens, dbefores)
+        dexponent = dbefores * torch.stack(befores)
         y[tile] = (states * scan.C[tile]).sum(-1, keepdim=True)
         ddt[tile] = (dexponent * scan.A).sum(-1, keepdim=True)
         ddrive[tile] = (dstates * scan.B[tile]).sum(-1, keepdim=True)
@@ -142,5 +183,5 @@ def backward(
     if inputs.delta_bias is not None:
         gradients.append(ddelta.sum((0, 1)).flatten())
     if inputs.initial_state is not None:
-        gradients.append(dstate.flatten(1, 2))
+        gradients.append((dstate if rows is None else rows[:-1]).flatten(1, 2))
     return [result.copy_(gradient) for result, gradient in zip(empty_gradients(inputs), gradients)]

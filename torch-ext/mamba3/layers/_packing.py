@@ -40,18 +40,12 @@ def convolution_seq_idx(keywords: dict[str, Any], shape: tuple[int, int], device
     return number_documents(packing["seq_idx"], packing["cu_seqlens"], shape, device)
 
 
-def refuse_packing(keywords: dict[str, Any], shape: tuple[int, int], device: torch.device) -> None:
-    """For Mamba-1, whose scan cannot start afresh inside a row."""
-    reason = "the Mamba-1 scan cannot keep packed documents apart; give each document a row of its own"
-    for name in ("seq_idx", "cu_seqlens"):
-        if keywords.get(name) is not None:
-            raise ValueError(f"{name}: {reason}")
-    # These two also come with batches that are not packed.
+def scan_seq_idx(keywords: dict[str, Any], shape: tuple[int, int], device: torch.device) -> Optional[Tensor]:
+    """For Mamba-1, whose states would have a row for each sequence of `cu_seqlens`. A cache has one for each row."""
     packing = packing_of(keywords, shape, device)
-    numbers = number_documents(packing["seq_idx"], packing["cu_seqlens"], shape, device)
-    if numbers is not None:
-        name = "position_ids" if keywords.get("cu_seq_lens_q") is None else "cu_seq_lens_q"
-        _require((numbers == numbers[:, :1]).all(), f"{name}: {reason}")
+    if packing["cu_seqlens"] is not None:
+        check_cu_seqlens(packing["cu_seqlens"], shape[0], device)
+    return number_documents(packing["seq_idx"], packing["cu_seqlens"], shape, device)
 
 
 def _from_flat_bounds(

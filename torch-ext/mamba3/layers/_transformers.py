@@ -14,15 +14,12 @@ from torch import Tensor, nn
 
 from .. import _combined, _conv, _mamba2, _selective
 from .._core.checks import check_axes
-from ._packing import convolution_seq_idx, packing_of, refuse_packing
+from ._packing import convolution_seq_idx, packing_of, scan_seq_idx
 
 _FIRST_TRANSFORMERS_WITH_DILATION = (5, 26)
 
 
-def _options(keywords: dict[str, Any], taken: Sequence[str], refused: Sequence[str] = ()) -> dict[str, Any]:
-    for name in refused:
-        if keywords.get(name) is not None:
-            raise ValueError(f"{name}: this operator does not support it")
+def _options(keywords: dict[str, Any], taken: Sequence[str]) -> dict[str, Any]:
     return {name: keywords[name] for name in taken if name in keywords}
 
 
@@ -41,12 +38,9 @@ class causal_conv1d_fn(nn.Module):
         check_axes("x", hidden_states, "B, C, L")
         seq_idx = convolution_seq_idx(kwargs, (hidden_states.shape[0], hidden_states.shape[2]), hidden_states.device)
         states = _options(kwargs, ("initial_states", "return_final_states", "final_states_out"))
-        if dilation == 1:
-            return _conv.causal_conv1d_fn(hidden_states, weight, bias, seq_idx, activation=activation, **states)
-        for name, value in states.items():
-            if value is not None and value is not False:
-                raise ValueError(f"{name}: expected a dilation of 1 beside it, got {dilation!r}")
-        return _conv.dilated_causal_conv1d(hidden_states, weight, bias, seq_idx, activation, dilation)
+        return _conv.causal_conv1d_fn(
+            hidden_states, weight, bias, seq_idx, activation=activation, dilation=dilation, **states
+        )
 
 
 def _transformers_has_dilation() -> bool:
@@ -99,10 +93,10 @@ class selective_scan_fn(nn.Module):
         **kwargs: Any,
     ) -> Any:
         check_axes("u", hidden_states, "batch, dim, L")
-        refuse_packing(kwargs, (hidden_states.shape[0], hidden_states.shape[2]), hidden_states.device)
+        seq_idx = scan_seq_idx(kwargs, (hidden_states.shape[0], hidden_states.shape[2]), hidden_states.device)
         options = _options(kwargs, ("initial_state",))
         return _selective.selective_scan_fn(
-            hidden_states, dt, A, B, C, D, z, delta_bias, delta_softplus, return_last_state, **options
+            hidden_states, dt, A, B, C, D, z, delta_bias, delta_softplus, return_last_state, seq_idx=seq_idx, **options
         )
 
 
@@ -154,7 +148,6 @@ class mamba_inner_fn(nn.Module):
         **kwargs: Any,
     ) -> Tensor:
         check_axes("xz", xz, "batch, 2 dim, L")
-        refuse_packing(kwargs, (xz.shape[0], xz.shape[2]), xz.device)
         if dt_rms_weight is not None:  # Falcon-Mamba's is all ones, and as wide as the mixer instead of the rank
             dt_rms_weight = dt_rms_weight[: delta_proj_weight.shape[1]]
         return _combined.mamba_inner_fn(
@@ -175,6 +168,7 @@ class mamba_inner_fn(nn.Module):
             c_rms_weight=c_rms_weight,
             dt_rms_weight=dt_rms_weight,
             b_c_dt_rms_eps=b_c_dt_rms_eps,
+            **packing_of(kwargs, (xz.shape[0], xz.shape[2]), xz.device),
             **_options(kwargs, ("B_proj_bias", "C_proj_bias", "checkpoint_lvl")),
         )
 
@@ -213,7 +207,7 @@ class mamba_chunk_scan_combined(nn.Module):
             dt_limit=dt_limit,
             return_final_states=return_final_states,
             **packing_of(kwargs, (hidden_states.shape[0], hidden_states.shape[1]), hidden_states.device),
-            **_options(kwargs, ("z", "return_varlen_states"), ("state_dtype",)),
+            **_options(kwargs, ("z", "return_varlen_states", "state_dtype")),
         )
 
 
@@ -263,5 +257,5 @@ class mamba_split_conv1d_scan_combined(nn.Module):
             ngroups=ngroups,
             norm_before_gate=norm_before_gate,
             **packing_of(kwargs, (zxbcdt.shape[0], zxbcdt.shape[1]), zxbcdt.device),
-            **_options(kwargs, (), ("state_dtype",)),
+            **_options(kwargs, ("state_dtype",)),
         )
