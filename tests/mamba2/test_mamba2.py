@@ -217,7 +217,7 @@ def test_a_long_batch_against_the_torch_path_in_float64():
         ("cu_seqlens", lambda _: torch.tensor([0, 70]), "cu_seqlens: expected packed inputs with a batch size B of 1"),
         ("return_varlen_states", lambda _: True, "return_varlen_states: expected cu_seqlens"),
         ("path", lambda _: "hopper", "cannot serve"),
-        ("state_dtype", lambda _: BF16, "state_dtype"),
+        ("state_dtype", lambda _: torch.int32, "state_dtype: expected dtype"),
     ],
 )
 def test_mistakes(name, change, message):
