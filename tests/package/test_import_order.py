@@ -14,8 +14,8 @@ ROWS = [
     ["_mamba2", "_context"],
     ["_combined", "_layer"],
     ["_model"],
-    ["layers", "_old_names", "_flops"],
-    ["__init__"],
+    ["layers", "_old_names", "_flops", "_mamba_ssm"],
+    ["__init__", "__main__"],
 ]
 ROW_OF = {part: row for row, parts in enumerate(ROWS) for part in parts}
 PACKAGE = Path(m3.__file__).parent

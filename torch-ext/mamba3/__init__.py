@@ -8,6 +8,8 @@ from ._layer.module import Mamba3
 from ._layer.parallel import set_context_group
 from ._loss import linear_cross_entropy
 from ._mamba2 import mamba_chunk_scan_combined, mamba_chunk_scan_reference
+from ._mamba_ssm.alias import alias_mamba_ssm
+from ._mamba_ssm.norms import layer_norm_fn, rms_norm_fn
 from ._mix_streams import mix_streams, mix_streams_reference
 from ._model.lm import Mamba3LM
 from ._norm import layer_norm, layer_norm_reference, rms_norm, rms_norm_reference
@@ -37,6 +39,7 @@ __all__ = [
     "Mamba3LM",
     "Plan",
     "State",
+    "alias_mamba_ssm",
     "allocate_state",
     "backward",
     "causal_conv1d_fn",
@@ -47,6 +50,7 @@ __all__ = [
     "dispatch",
     "forward",
     "layer_norm",
+    "layer_norm_fn",
     "layer_norm_reference",
     "layers",
     "linear_cross_entropy",
@@ -61,6 +65,7 @@ __all__ = [
     "prefill",
     "reference",
     "rms_norm",
+    "rms_norm_fn",
     "rms_norm_reference",
     "selective_scan_fn",
     "selective_scan_reference",

@@ -136,6 +136,10 @@ def check_mixer(projected: Tensor, mixer: Mixer) -> None:
         raise ValueError(f"A_activation: expected one of {A_ACTIVATIONS}, got {mixer.A_activation!r}")
 
 
+def heavy_tail_activation(x: Tensor) -> Tensor:
+    return torch.where(x < 0, 1 / (1 + x.abs()), 1 + x)
+
+
 def scan_arguments(
     projected: Tensor, mixer: Mixer, starts: Optional[Tensor] = None
 ) -> tuple[list[Tensor], dict[str, Any]]:
@@ -154,7 +158,7 @@ def scan_arguments(
         return (rows * torch.rsqrt(rows.square().mean(-1, keepdim=True) + eps) * weight).to(projected.dtype)
 
     dt, A = F.softplus(dt.to(real) + mixer.dt_bias), A.to(real)
-    rate = F.softplus(A) if mixer.A_activation == "softplus" else torch.where(A < 0, 1 / (1 + A.abs()), 1 + A)
+    rate = F.softplus(A) if mixer.A_activation == "softplus" else heavy_tail_activation(A)
     adt = -rate.clamp_min(mixer.A_floor) * dt
     if starts is not None:
         adt = adt.masked_fill(starts.unsqueeze(-1), -math.inf)

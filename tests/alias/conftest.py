@@ -1,0 +1,1 @@
+from support.alias import causal_conv1d, mamba_ssm  # noqa: F401 (fixtures)
