@@ -110,7 +110,7 @@ def test_a_mistake_is_named_and_leaves_the_cache_alone(target):
         ("state.ssm", lambda: layer.prefill(u, cache._replace(ssm=cache.ssm[..., 2:]))),
         ("has_state", lambda: layer.prefill(u, cache, has_state=flags)),
         ("slots", lambda: layer.prefill(u, cache, slots=flags.int())),
-        ("inference_params", lambda: layer(u[:1], inference_params=params)),
+        ("inference_params", lambda: layer(u[[0, 1, 1]], inference_params=params)),
         ("inference_params", lambda: make_layer(target, layer_idx=None)(u, inference_params=params)),
     ]:
         with pytest.raises(ValueError, match=f"^{name}: "):

@@ -135,7 +135,7 @@ def test_a_model_keeps_a_decoder_for_each_caller_at_once():
             mock.patch.object(torch.cuda, "current_stream", return_value=0),
             contextlib.ExitStack() as callers,
         ):
-            lent = [callers.enter_context(decoders.decoder_for(model, batch, use_graph)) for batch in batches]
+            lent = [callers.enter_context(decoders.decoder_for(model, batch, 9, use_graph)) for batch in batches]
         assert len({id(decoder) for decoder in lent}) == len(batches)
         return capture.call_count
 

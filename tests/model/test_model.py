@@ -171,8 +171,11 @@ def test_faulty_weight_is_named(changes, message, tmp_path):
 @pytest.mark.parametrize(
     "changes, message",
     [
-        ({"attn_layer_idx": [1]}, "attn_layer_idx"),
-        ({"ssm_cfg": {"layer": "Mamba2"}}, "ssm_cfg.layer .* got 'Mamba2'"),
+        ({"attn_layer_idx": [1]}, "attn_cfg.num_heads"),
+        ({"attn_layer_idx": [2], "attn_cfg": {"num_heads": 2}}, "attn_layer_idx .* from 0 to 1"),
+        ({"attn_layer_idx": [1], "attn_cfg": {"num_heads": 2, "window": 4}}, "attn_cfg.window"),
+        ({"ssm_cfg": {"layer": "Mamba4"}}, "ssm_cfg.layer .* got 'Mamba4'"),
+        ({"ssm_cfg": {"layer": "Mamba2", "is_mimo": True}}, "ssm_cfg.is_mimo is not an argument of Mamba2"),
         ({"ssm_cfg": {}}, "ssm_cfg.layer"),
         ({"ssm_cfg": {"layer": "Mamba3", "d_state": 512}}, "d_state"),
         ({"ssm_cfg": {"layer": "Mamba3", "is_mimo": "false"}}, "ssm_cfg.is_mimo"),

@@ -13,6 +13,7 @@ ROWS = [
     ["_scan"],
     ["_mamba2", "_context"],
     ["_combined", "_layer"],
+    ["_modules"],
     ["_model"],
     ["layers", "_old_names", "_flops", "_mamba_ssm"],
     ["__init__", "__main__"],

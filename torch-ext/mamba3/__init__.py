@@ -4,6 +4,7 @@ from . import layers
 from ._combined import mamba_inner_fn, mamba_split_conv1d_scan_combined
 from ._context.scan import context_parallel
 from ._conv import causal_conv1d_fn, causal_conv1d_reference, causal_conv1d_update
+from ._core.caches import InferenceParams
 from ._layer.module import Mamba3
 from ._layer.parallel import set_context_group
 from ._loss import linear_cross_entropy
@@ -11,8 +12,15 @@ from ._mamba2 import mamba_chunk_scan_combined, mamba_chunk_scan_reference
 from ._mamba_ssm.alias import alias_mamba_ssm
 from ._mamba_ssm.norms import layer_norm_fn, rms_norm_fn
 from ._mix_streams import mix_streams, mix_streams_reference
+from ._model.config import MambaConfig
 from ._model.lm import Mamba3LM
+from ._model.official import MambaLMHeadModel
+from ._modules.block import Block, GatedMLP
+from ._modules.mamba1 import Mamba
+from ._modules.mamba2 import Mamba2
+from ._modules.mha import MHA
 from ._norm import layer_norm, layer_norm_reference, rms_norm, rms_norm_reference
+from ._norm.modules import LayerNormGated, RMSNorm, RMSNormGated
 from ._scan.api import Gradients, backward, forward, prefill
 from ._scan.decode import step
 from ._scan.official import mamba3_mimo, mamba3_siso_combined
@@ -34,10 +42,21 @@ from . import _flops, _old_names  # isort: skip  # noqa: F401
 __version__ = "1.0.0"
 
 __all__ = [
+    "MHA",
+    "Block",
+    "GatedMLP",
     "Gradients",
+    "InferenceParams",
+    "LayerNormGated",
+    "Mamba",
+    "Mamba2",
     "Mamba3",
     "Mamba3LM",
+    "MambaConfig",
+    "MambaLMHeadModel",
     "Plan",
+    "RMSNorm",
+    "RMSNormGated",
     "State",
     "alias_mamba_ssm",
     "allocate_state",

@@ -114,11 +114,16 @@ def check_untransformed(function: str, *values: Any) -> None:
         raise RuntimeError(f"mamba3: {function} supports neither forward-mode differentiation nor torch.func")
 
 
-def is_plain_linear(module: nn.Module) -> bool:
-    """Whether calling the module does nothing but multiply by its weight."""
-    if type(module) is not nn.Linear or type(module.weight) not in (Tensor, nn.Parameter) or module.bias is not None:
+def is_unmodified_linear(module: nn.Module) -> bool:
+    """Whether calling the module does nothing but multiply by its weight and add its bias."""
+    if type(module) is not nn.Linear or type(module.weight) not in (Tensor, nn.Parameter):
         return False
     return "forward" not in module.__dict__ and not has_hooks(module)
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    """Whether calling the module does nothing but multiply by its weight."""
+    return is_unmodified_linear(module) and module.bias is None
 
 
 @constant_when_compiled

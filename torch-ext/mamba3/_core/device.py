@@ -11,6 +11,8 @@ from torch import Tensor
 from .._ops import ops
 from .internals import constant_when_compiled, untraced
 
+Device = Union[torch.device, str, int, None]
+
 _CPU_ONLY_WARNING = (
     "this build of mamba3 has no CUDA kernels for this torch, so CUDA tensors take the slow PyTorch path. Load it with "
     "kernels.get_kernel, or reinstall it with an nvcc on PATH whose major version is that of torch.version.cuda."
@@ -26,7 +28,7 @@ class Card(NamedTuple):
 _NO_CARD = Card(0, 0, 0)
 
 
-def card_of(device: Union[torch.device, str, int, None]) -> Card:
+def card_of(device: Device) -> Card:
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:

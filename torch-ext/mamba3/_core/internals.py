@@ -121,3 +121,15 @@ _MODULE_TABLES = frozenset(name for name, value in vars(nn.Module()).items() if 
 def contents_of(module: nn.Module) -> tuple[list[tuple[str, Any]], dict[str, Any], dict[str, Any]]:
     """A module's own plain attributes, parameters and children. The last two are its live dictionaries."""
     return [item for item in vars(module).items() if item[0] not in _MODULE_TABLES], module._parameters, module._modules
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def flash_attention_packed(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, longest: int, causal: bool, scale: Any
+) -> Tensor:
+    """Over (T, heads, D). The arguments of `torch.nn.attention.varlen` change from release to release."""
+    bounds = cu_seqlens, cu_seqlens, longest, longest
+    return torch.ops.aten._flash_attention_forward(q, k, v, *bounds, 0.0, causal, False, scale=scale)[0]

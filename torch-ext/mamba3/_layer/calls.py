@@ -6,7 +6,8 @@ from typing import Any, Optional, Union
 import torch
 from torch import Tensor
 
-from .._core.checks import check_cu_seqlens, check_is_tensor, check_written, warn
+from .._core.caches import states_of, warn_of_lost_gradient
+from .._core.checks import check_cu_seqlens, check_is_tensor, check_written
 from .._core.documents import find_documents
 from .._scan.call import check_slots
 from .._scan.decode import MAX_DRAFT
@@ -27,17 +28,14 @@ def forward(
     is_continued = inference_params.seqlen_offset > 0
     _check_input(layer, u, allow_token=is_continued and cu_seqlens is None)
     _check_bounds(u, cu_seqlens)
-    cache = _cache_of(layer, inference_params, u.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1)
+    sequences = u.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+    cache = states_of(layer, inference_params, sequences, allocate_cache)
     if not is_continued:
         out, final = scan(layer, u, seq_idx, cu_seqlens, None, True)
         assert final is not None
         _store(cache, final)
         return out
-    if layer.training and u.requires_grad and torch.is_grad_enabled():
-        warn(
-            "mamba3: with inference_params past offset 0 the layer records nothing for autograd, so its input and its "
-            "parameters get no gradient. To train across calls, use forward_with_state; to decode, use torch.no_grad()"
-        )
+    warn_of_lost_gradient(layer, u, "To train across calls, use forward_with_state; to decode, use torch.no_grad()")
     if cu_seqlens is None and (u.dim() == 2 or u.shape[1] == 1):
         return step(layer, u, cache, None, None, None)
     return prefill(layer, u, seq_idx, cu_seqlens, cache, None, None)
@@ -143,15 +141,6 @@ def _document_starts(u: Tensor, seq_idx: Optional[Tensor], cu_seqlens: Optional[
         return None
     bounds = u.new_empty(0, dtype=torch.int64) if cu_seqlens is None else cu_seqlens
     return find_documents(seq_idx, bounds, (u.shape[0], u.shape[1]), u.device).restarts
-
-
-def _cache_of(layer: Any, inference_params: Any, sequences: int) -> Sequence[Tensor]:
-    if layer.layer_idx is None:
-        raise ValueError("inference_params: the layer needs a layer_idx to find its cache, and was built without one")
-    caches = inference_params.key_value_memory_dict
-    if layer.layer_idx not in caches:
-        caches[layer.layer_idx] = allocate_cache(layer, sequences)
-    return caches[layer.layer_idx]
 
 
 def _store(cache: Sequence[Tensor], final: State) -> None:

@@ -1,34 +1,27 @@
 """`Mamba3`: the layer, with the constructor, parameters and methods of `mamba_ssm.Mamba3`."""
 
-import math
+import functools
 from collections.abc import Sequence
 from typing import Any, Optional, Union
 
 import torch
 from torch import Tensor, nn
 
+from .._core.caches import states_of
 from .._core.checks import MAX_HEADDIM, MAX_RANK, check_chunk_size, check_d_state, check_range, warn
+from .._core.device import Device
+from .._core.initialisation import check_step_sizes, exempt_from_weight_decay, random_dt_bias
+from .._norm.modules import RMSNormGated
 from .._state import State
 from . import calls
 from .activation import RecordsActivation
 from .mixer import A_ACTIVATIONS, SCAN_DTYPES, projection_widths
 
-Device = Union[torch.device, str, int, None]
 
+class NormWeight(RMSNormGated):
+    """The layer's kernels read its weight and eps, and do not call it."""
 
-class NormWeight(nn.Module):
-    """The weight of an RMSNorm that the kernels apply."""
-
-    def __init__(self, size: int, device: Device, dtype: Optional[torch.dtype]) -> None:
-        super().__init__()
-        self.eps = 1e-5
-        self.weight = nn.Parameter(torch.ones(size, device=device, dtype=dtype))
-
-    def reset_parameters(self) -> None:
-        nn.init.ones_(self.weight)
-
-    def extra_repr(self) -> str:
-        return f"{self.weight.shape[0]}, eps={self.eps}"
+    bias, group_size, norm_before_gate = None, None, True  # for stored layers
 
 
 class Mamba3(RecordsActivation):
@@ -46,6 +39,15 @@ class Mamba3(RecordsActivation):
     """
 
     scan_dtype: Optional[torch.dtype] = None
+
+    # Code that rewrites the official `forward` reads these two, and may set them.
+    @functools.cached_property
+    def split_tensor_size(self) -> int:
+        return 2 * self.num_rope_angles
+
+    @functools.cached_property
+    def rotary_dim_divisor(self) -> int:
+        return int(2 / self.rope_fraction) if self.rope_fraction > 0 else self.d_state + 1
 
     def __init__(
         self,
@@ -106,17 +108,22 @@ class Mamba3(RecordsActivation):
         self.dt_bias = per_head()
         self.B_bias = per_head(self.mimo_rank, d_state)
         self.C_bias = per_head(self.mimo_rank, d_state)
-        self.B_norm = NormWeight(d_state, device, dtype)
-        self.C_norm = NormWeight(d_state, device, dtype)
+        self.B_norm = NormWeight(d_state, device=device, dtype=dtype)
+        self.C_norm = NormWeight(d_state, device=device, dtype=dtype)
         if is_mimo:
             self.mimo_x = per_head(mimo_rank, headdim)
             self.mimo_z = per_head(mimo_rank, headdim)
             self.mimo_o = per_head(mimo_rank, headdim)
         self.D = per_head()
         if is_outproj_norm:
-            self.norm = NormWeight(self.d_inner, device, dtype)
+            self.norm = NormWeight(self.d_inner, group_size=headdim, device=device, dtype=dtype)
         self.reset_parameters()
         self.out_proj = nn.Linear(self.d_inner, d_model, bias=False, device=device, dtype=dtype)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self.is_outproj_norm:  # release 1.0.0 stored none
+            vars(self.norm).setdefault("group_size", self.headdim)
 
     def _check_settings(self) -> None:
         check_d_state("d_state", self.d_state)
@@ -132,8 +139,7 @@ class Mamba3(RecordsActivation):
             raise ValueError(f"ngroups: expected a divisor of the {nheads} heads, got {self.num_bc_heads}")
         if not 0 <= self.rope_fraction <= 1:
             raise ValueError(f"rope_fraction: expected a number from 0 to 1, got {self.rope_fraction}")
-        if not 0 < self.dt_min <= self.dt_max:
-            raise ValueError(f"dt_min: expected a number above 0 and at most dt_max = {self.dt_max}, got {self.dt_min}")
+        check_step_sizes(self.dt_min, self.dt_max)
         if self.A_activation not in A_ACTIVATIONS:
             raise ValueError(f"A_activation: expected one of {A_ACTIVATIONS}, got {self.A_activation!r}")
         if self.path not in (None, "hopper", "portable", "torch"):
@@ -142,14 +148,11 @@ class Mamba3(RecordsActivation):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Initialise the layer's own parameters. As everywhere in torch.nn, submodules have their own method."""
-        low, high = math.log(self.dt_min), math.log(self.dt_max)
         uniform = torch.rand_like(self.dt_bias, dtype=torch.float32)
-        dt = (uniform * (high - low) + low).exp().clamp_min(self.dt_init_floor)
-        self.dt_bias.copy_(dt + (-(-dt).expm1()).log())  # softplus gives dt back
+        self.dt_bias.copy_(random_dt_bias(uniform, self.dt_min, self.dt_max, self.dt_init_floor))
         for parameter in (self.B_bias, self.C_bias, self.D):
             parameter.fill_(1)
-        for parameter in (self.dt_bias, self.D):
-            parameter._no_weight_decay = True  # type: ignore[attr-defined]
+        exempt_from_weight_decay(self.dt_bias, self.D)
         if self.is_mimo:
             self.mimo_x.fill_(1 / self.mimo_rank)
             self.mimo_z.fill_(1)
@@ -235,6 +238,12 @@ class Mamba3(RecordsActivation):
         if kwargs:
             warn(_ignored("allocate_inference_cache", kwargs))
         return calls.allocate_cache(self, batch_size, device, dtype, ssm_dtype)
+
+    def _get_states_from_cache(
+        self, inference_params: Any, batch_size: int, initialize_states: bool = False
+    ) -> Sequence[Tensor]:
+        """Under its official name, because subclasses that rewrite `forward` call it."""
+        return states_of(self, inference_params, batch_size, calls.allocate_cache, initialize_states)
 
 
 def _read_scan_dtype(given: Union[torch.dtype, str]) -> torch.dtype:

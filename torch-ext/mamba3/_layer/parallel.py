@@ -23,6 +23,9 @@ def set_context_group(module: nn.Module, group: dist.ProcessGroup | None) -> Non
     layers: list[Any] = [layer for layer in module.modules() if "context_group" in vars(layer)]
     if not layers:
         raise ValueError(f"module: expected a Mamba3 layer in the {type(module).__name__}, and found none")
+    others = sorted({type(layer).__name__ for layer in module.modules() if not getattr(layer, "spans_ranks", True)})
+    if others and group is not None:
+        raise ValueError(f"module: it has layers that would see only this rank's slice: {', '.join(others)}")
     for layer in layers:
         layer.context_group = group
 

@@ -60,7 +60,7 @@ def read_batch(
     if positions is not None:
         seq_idx = documents.number_by_positions(positions, seq_idx, group)
         if is_continued:
-            documents.forget_earlier_documents(inference_params.key_value_memory_dict, positions, cu_seqlens)
+            documents.forget_earlier_documents(inference_params, positions, cu_seqlens)
     targets = None if labels is None else next_tokens(labels, seq_idx, cu_seqlens, group)
     if seq_idx is not None and group is None:
         seq_idx = with_documents_found(seq_idx, cu_seqlens, shape, device)

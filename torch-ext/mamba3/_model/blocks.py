@@ -1,75 +1,73 @@
 """The language model up to its head, with the official names of modules and parameters."""
 
-from typing import Any, Optional
+import copy
+from collections.abc import Collection, Mapping
+from functools import partial
+from typing import Any, Callable, Optional
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .._layer.module import Mamba3
-from .._norm import layer_norm, rms_norm
-from .._swiglu import swiglu
-from .config import Config
+from .._modules.block import AddNorm, Block, Factory, GatedMLP, add_and_norm
+from .._modules.mha import MHA
+from .config import Config, known_settings, layer_and_settings
+
+__all__ = [
+    "AddNorm",
+    "Backbone",
+    "Block",
+    "GatedMLP",
+    "make_backbone",
+    "make_block",
+]  # stored pickles name the classes here
 
 
-class AddNorm(nn.Module):
-    """Adds a branch's output to the residual stream. Returns the sum's norm, and the sum."""
-
-    def __init__(self, config: Config, **factory: Any) -> None:
-        super().__init__()
-        self.eps, self.residual_in_fp32 = 1e-5, config.residual_in_fp32
-        self.weight = nn.Parameter(torch.ones(config.d_model, **factory))
-        self.bias = None if config.rms_norm else nn.Parameter(torch.zeros(config.d_model, **factory))
-
-    def reset_parameters(self) -> None:
-        nn.init.ones_(self.weight)
-        if self.bias is not None:
-            nn.init.zeros_(self.bias)
-
-    def forward(self, branch: Tensor, residual: Optional[Tensor]) -> tuple[Tensor, Tensor]:
-        bias, wide = self.bias, self.residual_in_fp32
-        norm = rms_norm if bias is None else layer_norm
-        return norm(branch, self.weight, bias, residual=residual, eps=self.eps, prenorm=True, residual_in_fp32=wide)
-
-
-class GatedMLP(nn.Module):
-    def __init__(self, config: Config, **factory: Any) -> None:
-        super().__init__()
-        self.fc1 = nn.Linear(config.d_model, 2 * config.mlp_width, bias=False, **factory)
-        self.fc2 = nn.Linear(config.mlp_width, config.d_model, bias=False, **factory)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.fc2(swiglu(self.fc1(x)))
-
-
-class Block(nn.Module):
-    """Returns its last branch beside the residual stream, and leaves their sum to the next norm."""
-
-    def __init__(self, config: Config, layer_idx: int, path: Optional[str], **factory: Any) -> None:
-        super().__init__()
-        self.norm = AddNorm(config, **factory)
-        self.mixer = Mamba3(
-            config.d_model, layer_idx=layer_idx, path=path, **config.layer_settings(layer_idx), **factory
-        )
-        self.norm2 = AddNorm(config, **factory) if config.d_intermediate else None
-        self.mlp = GatedMLP(config, **factory) if config.d_intermediate else None
-
-    def forward(self, branch: Tensor, residual: Optional[Tensor], **mixer_kwargs: Any) -> tuple[Tensor, Tensor]:
-        normed, stream = self.norm(branch, residual)
-        branch = self.mixer(normed, **mixer_kwargs)
-        if self.norm2 is not None and self.mlp is not None:
-            normed, stream = self.norm2(branch, stream)
-            branch = self.mlp(normed)
-        return branch, stream
+def make_block(
+    d_model: int,
+    d_intermediate: int,
+    ssm_cfg: Mapping[str, Any],
+    attn_layer_idx: Collection[int],
+    attn_cfg: Mapping[str, Any],
+    norm_cls: Factory,
+    fused_add_norm: bool,
+    residual_in_fp32: bool,
+    layer_idx: Optional[int],
+    **factory: Any,
+) -> Block:
+    mixer, settings = (MHA, attn_cfg) if layer_idx in attn_layer_idx else layer_and_settings(ssm_cfg, layer_idx)
+    mixer_cls = partial(mixer, layer_idx=layer_idx, **copy.deepcopy(settings), **factory)
+    mlp_cls: Any = partial(GatedMLP, hidden_features=d_intermediate, **factory) if d_intermediate else nn.Identity
+    return Block(d_model, mixer_cls, mlp_cls, norm_cls, fused_add_norm, residual_in_fp32)
 
 
 class Backbone(nn.Module):
-    def __init__(self, config: Config, path: Optional[str], **factory: Any) -> None:
+    _norms_add = fused_add_norm = residual_in_fp32 = True  # as in `Block`
+
+    def __init__(
+        self,
+        vocab_size: int,
+        d_model: int,
+        n_layer: int,
+        block_at: Callable[[int], Block],
+        norm_cls: Factory,
+        **factory: Any,
+    ) -> None:
         super().__init__()
         self.gradient_checkpointing = False
-        self.embedding = nn.Embedding(config.padded_vocab_size, config.d_model, **factory)
-        self.layers = nn.ModuleList([Block(config, index, path, **factory) for index in range(config.n_layer)])
-        self.norm_f = AddNorm(config, **factory)
+        self.embedding = nn.Embedding(vocab_size, d_model, **factory)
+        self.layers = nn.ModuleList([block_at(index) for index in range(n_layer)])
+        self.norm_f = norm_cls(d_model)
+
+    def allocate_inference_cache(
+        self, batch_size: int, max_seqlen: Optional[int] = None, dtype: Optional[torch.dtype] = None, **kwargs: Any
+    ) -> dict[int, Any]:
+        blocks: Any = self.layers
+        owners = [block if hasattr(block, "allocate_inference_cache") else block.mixer for block in blocks]
+        return {
+            index: owner.allocate_inference_cache(batch_size, max_seqlen, dtype=dtype, **kwargs)
+            for index, owner in enumerate(owners)
+        }
 
     def forward(
         self,
@@ -90,5 +88,20 @@ class Backbone(nn.Module):
                 branch, residual = checkpoint(block, branch, residual, use_reentrant=False, **mixer_kwargs)
             else:
                 branch, residual = block(branch, residual, inference_params=inference_params, **mixer_kwargs)
-        hidden = self.norm_f(branch, residual)[0]
+        hidden = add_and_norm(self, self.norm_f, branch, residual)[0]
         return (*streams, hidden) if output_hidden_states else hidden
+
+
+def make_backbone(config: Config, path: Optional[str], **factory: Any) -> Backbone:
+    """`Mamba3LM`'s, whose norms are `AddNorm`."""
+    ssm_cfg, wide = known_settings(config), config.residual_in_fp32
+    if path is not None:
+        if ssm_cfg["layer"] != "Mamba3":
+            raise ValueError(f"path: it is a setting of Mamba3, and the layers are {ssm_cfg['layer']}")
+        ssm_cfg["path"] = path
+    norm_cls = partial(AddNorm, is_rms=config.rms_norm, residual_in_fp32=wide, **factory)
+    mixers = ssm_cfg, config.attn_layer_idx, config.attn_cfg
+    block_at = partial(make_block, config.d_model, config.d_intermediate, *mixers, norm_cls, True, wide, **factory)
+    backbone = Backbone(config.padded_vocab_size, config.d_model, config.n_layer, block_at, norm_cls, **factory)
+    backbone.residual_in_fp32 = wide
+    return backbone

@@ -5,53 +5,122 @@ import threading
 import weakref
 from collections.abc import Hashable, Iterator
 from itertools import accumulate
-from typing import Any, Optional
+from typing import Any, Callable, Optional
 
 import torch
 from torch import Tensor
 
+from .._core.caches import InferenceParams
+from .._modules.block import round_up
+from .._modules.key_values import KeyValueCache
+from .._state import State
 from .capture import Captured, between_captures, capture
 from .fingerprint import fingerprint
 
 
-class Decoder:
+class Decoder(InferenceParams):
     """Also what the layers take as `inference_params`. It must not refer to the model, or it would keep it alive."""
 
-    def __init__(self, model: Any, batch: int) -> None:
-        device = model.lm_head.weight.device
-        self.seqlen_offset = 0
-        self.key_value_memory_dict = model.allocate_inference_cache(batch, dtype=_autocast_dtype(device))
-        self.tokens = torch.zeros(batch, 1, dtype=torch.int64, device=device)
+    def __init__(self, model: Any, batch: int, length: int, use_graph: bool) -> None:
+        super().__init__(length, batch)
+        self.tokens = torch.zeros(batch, 1, dtype=torch.int64, device=device_of(model))
         self.captured: Optional[Captured] = None
+        self._allocate(model, use_graph)
+        self.keeps_keys = any(isinstance(cache, KeyValueCache) for cache in self.key_value_memory_dict.values())
+
+    def _allocate(self, model: Any, use_graph: bool) -> None:
+        self.max_seqlen, dtype = _capacity(self.max_seqlen), _autocast_dtype(self.tokens.device)
+        self.key_value_memory_dict = model.allocate_inference_cache(self.max_batch_size, self.max_seqlen, dtype=dtype)
+        if not all(isinstance(cache, State) for cache in self.key_value_memory_dict.values()):
+            self.lengths_per_sample = self.tokens.new_zeros(self.max_batch_size, dtype=torch.int32)
 
     def capture(self, model: Any, may_draw: bool) -> None:
         """This runs a step, so it comes before `prefill`."""
-        dtype = _autocast_dtype(self.tokens.device)
-        # Autocast's cached copies of the weights would be freed under the graph.
-        with torch.autocast("cuda", dtype, enabled=dtype is not None, cache_enabled=False):
-            self.captured = capture(lambda: self._step(model), self.tokens.device, may_draw)
+        self.seqlen_offset = self.max_seqlen - 1
+        self.captured = capture_step(lambda: self._step(model), self.tokens.device, may_draw)
 
     def prefill(self, model: Any, prompts: list[Tensor]) -> Tensor:
-        """Start afresh from the prompts, and return the logits after each. Unequal ones are packed, not padded."""
-        self.seqlen_offset = 0
+        """Start afresh from the prompts, and return the logits after each."""
+        self.reset(self.max_seqlen, self.max_batch_size)
         lengths = [len(prompt) for prompt in prompts]
         with between_captures(self.tokens.device):  # for an adapter's dropout
-            if len(set(lengths)) == 1:
-                return model.lm_head(model.backbone(torch.stack(prompts), self)[:, -1])
-            bounds = torch.tensor([0, *accumulate(lengths)], device=self.tokens.device)
-            return model.lm_head(model.backbone(torch.cat(prompts)[None], self, cu_seqlens=bounds)[0, bounds[1:] - 1])
+            logits = self._score_prompts(model, prompts, lengths)
+        self.seqlen_offset = max(lengths)
+        if self.lengths_per_sample is not None:
+            self.lengths_per_sample.copy_(torch.tensor(lengths), non_blocking=True)
+        return logits
 
     def advance(self, model: Any, tokens: Tensor) -> Tensor:
         """The logits after one more token per sequence. The next call may overwrite them."""
         self.tokens.copy_(tokens.unsqueeze(1))
         if self.captured is None:
-            return self._step(model)
-        self.captured.graph.replay()
-        return self.captured.output
+            logits = self._step(model)
+        else:
+            self.captured.graph.replay()
+            logits = self.captured.output
+        self.seqlen_offset += 1
+        return logits
 
     def _step(self, model: Any) -> Tensor:
-        self.seqlen_offset = 1
+        logits = self._score_tokens(model)
+        if self.lengths_per_sample is not None:
+            self.lengths_per_sample.add_(1)
+        return logits
+
+    def _score_prompts(self, model: Any, prompts: list[Tensor], lengths: list[int]) -> Tensor:
+        """Unequal ones are packed, not padded."""
+        if len(set(lengths)) == 1:
+            return model.lm_head(model.backbone(torch.stack(prompts), self)[:, -1])
+        bounds = torch.tensor([0, *accumulate(lengths)], device=self.tokens.device)
+        return model.lm_head(model.backbone(torch.cat(prompts)[None], self, cu_seqlens=bounds)[0, bounds[1:] - 1])
+
+    def _score_tokens(self, model: Any) -> Tensor:
         return model.lm_head(model.backbone(self.tokens, self)[:, 0])
+
+
+class ForwardDecoder(Decoder):
+    """For a model of the user's, of which it calls only what the official loop does."""
+
+    def _allocate(self, model: Any, use_graph: bool) -> None:
+        if use_graph:  # otherwise the layers add their own caches
+            dtype = _autocast_dtype(self.tokens.device) or next(model.parameters()).dtype
+            self.key_value_memory_dict = model.allocate_inference_cache(self.max_batch_size, self.max_seqlen, dtype)
+            self.lengths_per_sample = self.tokens.new_zeros(self.max_batch_size, dtype=torch.int32)
+
+    def _score_prompts(self, model: Any, prompts: list[Tensor], lengths: list[int]) -> Tensor:
+        if len(set(lengths)) > 1:
+            raise ValueError("input_ids: expected prompts of one length, because the model has a forward of its own")
+        return last_logits(model, torch.stack(prompts), None, self, 1)[:, -1]
+
+    def _score_tokens(self, model: Any) -> Tensor:
+        lengths = self.lengths_per_sample
+        positions = torch.full_like(self.tokens, self.seqlen_offset) if lengths is None else lengths[:, None].long()
+        return last_logits(model, self.tokens, positions, self, 1)[:, -1]
+
+
+def last_logits(model: Any, tokens: Tensor, positions: Optional[Tensor], params: InferenceParams, count: int) -> Tensor:
+    return model(tokens, position_ids=positions, inference_params=params, num_last_tokens=count).logits
+
+
+def capture_step(step: Callable[[], Tensor], device: torch.device, may_draw: bool) -> Optional[Captured]:
+    dtype = _autocast_dtype(device)
+    # Autocast's cached copies of the weights would be freed under the graph.
+    with torch.autocast("cuda", dtype, enabled=dtype is not None, cache_enabled=False):
+        return capture(step, device, may_draw)
+
+
+def decodes_by_parts(model: Any) -> bool:
+    """Whether its backbone and its head are all there is to the model."""
+    return getattr(model, "_decodes_by_parts", False)
+
+
+def device_of(model: Any) -> torch.device:
+    return (model.lm_head.weight if decodes_by_parts(model) else next(model.parameters())).device
+
+
+def _capacity(length: int) -> int:
+    """Attention reads its whole cache. Four sizes to an octave waste little of that, and let calls share a graph."""
+    return round_up(length, max(256, 2 ** length.bit_length() // 8))
 
 
 def _autocast_dtype(device: torch.device) -> Optional[torch.dtype]:
@@ -64,12 +133,13 @@ _lending = threading.Lock()
 
 
 @contextlib.contextmanager
-def decoder_for(model: Any, batch: int, use_graph: bool) -> Iterator[Decoder]:
+def decoder_for(model: Any, batch: int, length: int, use_graph: bool) -> Iterator[Decoder]:
     """Lends a captured decoder that still fits, or makes one. While it is lent, no other caller can have it."""
-    conditions = _conditions(model, batch) if use_graph else None
-    decoder = _borrow(model, conditions)
+    is_known = decodes_by_parts(model)
+    conditions = _conditions(model, batch) if use_graph and is_known else None
+    decoder = _borrow(model, conditions, length)
     if decoder is None:
-        decoder = Decoder(model, batch)
+        decoder = (Decoder if is_known else ForwardDecoder)(model, batch, length, use_graph)
         if use_graph:
             decoder.capture(model, may_draw=conditions is None)
     yield decoder
@@ -78,12 +148,12 @@ def decoder_for(model: Any, batch: int, use_graph: bool) -> Iterator[Decoder]:
             _idle.setdefault(model, []).append((conditions, decoder))
 
 
-def _borrow(model: Any, conditions: Optional[Hashable]) -> Optional[Decoder]:
+def _borrow(model: Any, conditions: Optional[Hashable], length: int) -> Optional[Decoder]:
     """A miss frees the oldest, so that a model has no more graphs than it has had callers at once."""
     with _lending:
         idle = _idle.get(model, [])
-        for index, (known, _) in enumerate(idle):
-            if known == conditions:
+        for index, (known, decoder) in enumerate(idle):
+            if known == conditions and (not decoder.keeps_keys or decoder.max_seqlen == _capacity(length)):
                 return idle.pop(index)[1]
         del idle[: None if conditions is None else 1]
         return None

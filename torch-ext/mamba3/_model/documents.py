@@ -9,7 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._core.caches import rows_in_use
 from .._core.checks import INDEX_DTYPES, check_dtype, check_is_tensor
+from .._modules import key_values
 
 # Attention needs these beside `cu_seq_lens_q`. They tell a scan nothing more.
 _IMPLIED_BY_BOUNDS = ("cu_seq_lens_k", "max_length_q", "max_length_k")
@@ -70,7 +72,7 @@ def _before_this_rank(positions: Tensor, group: Any) -> tuple[Any, Tensor]:
     return count, previous
 
 
-def forget_earlier_documents(caches: Any, positions: Tensor, cu_seqlens: Optional[Tensor]) -> None:
+def forget_earlier_documents(inference_params: Any, positions: Tensor, cu_seqlens: Optional[Tensor]) -> None:
     """Zero the cached states of the sequences that a call continues with position 0."""
     if positions.shape[1] == 0:
         return
@@ -79,8 +81,9 @@ def forget_earlier_documents(caches: Any, positions: Tensor, cu_seqlens: Optiona
     else:
         firsts = cu_seqlens[:-1].long().clamp(0, positions.shape[1] - 1)
         is_new = (positions[0].index_select(0, firsts) == 0) & (cu_seqlens[1:] > cu_seqlens[:-1])
-    for state in caches.values():
-        for part in state:
-            if part.shape[0] != is_new.shape[0]:
-                raise ValueError(f"inference_params: expected a cache of {len(is_new)} rows, got {part.shape[0]}")
+    for key, cache in inference_params.key_value_memory_dict.items():
+        if key_values.holds_keys(cache):
+            key_values.forget_documents(inference_params, key, is_new)
+            continue
+        for part in rows_in_use(cache, inference_params, is_new.shape[0]):
             part.masked_fill_(is_new.view(-1, *(1,) * (part.dim() - 1)), 0)

@@ -52,12 +52,7 @@ def read_config_file(source: Source) -> dict[str, Any]:
 
 
 def read_settings(source: Source) -> dict[str, Any]:
-    file = _existing(source, CONFIG_FILE)
-    settings = _read_json(file)
-    ssm_cfg = settings.get("ssm_cfg") or {}
-    if isinstance(ssm_cfg, dict) and "layer" not in ssm_cfg:
-        raise ValueError(f"{file} does not set ssm_cfg.layer to 'Mamba3', so it describes another kind of model")
-    return settings
+    return _read_json(_existing(source, CONFIG_FILE))
 
 
 def read_weights(source: Source) -> tuple[dict[str, Tensor], Path]:

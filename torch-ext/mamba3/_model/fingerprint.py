@@ -7,15 +7,26 @@ from typing import Any, Optional
 import torch
 from torch import Tensor, nn
 
+from .._core.initialisation import Reset
 from .._core.internals import contents_of, has_hooks
 from .._layer.module import Mamba3, NormWeight
+from .._modules.mamba1 import Mamba
+from .._modules.mamba2 import Mamba2
+from .._modules.mha import MHA
+from .._modules.rotary import RotaryEmbedding
+from .._norm.modules import RMSNorm, RMSNormGated
 from .blocks import AddNorm, Backbone, Block, GatedMLP
-from .initialisation import Reset
+from .mixer_model import MixerModel
 
-# These read nothing but their own parameters, children and scalar attributes, and draw no random numbers.
+# These read nothing but their own parameters, children and plain attributes, and draw no random numbers.
 _KNOWN_FORWARDS = {
     cls: cls.forward
-    for cls in (Backbone, Block, AddNorm, GatedMLP, Mamba3, NormWeight, nn.Embedding, nn.Linear, nn.ModuleList)
+    for family in (
+        (Backbone, MixerModel, Block, GatedMLP, Mamba, Mamba2, Mamba3, MHA, RotaryEmbedding),
+        (AddNorm, NormWeight, RMSNorm, RMSNormGated),
+        (nn.Conv1d, nn.Embedding, nn.LayerNorm, nn.Linear, nn.ModuleList, nn.SiLU),
+    )
+    for cls in family
 }
 _SCALARS, _TENSORS = {bool, int, float, str, type(None), torch.dtype}, {Tensor, nn.Parameter}
 
@@ -46,4 +57,6 @@ def fingerprint(model: Any) -> Optional[Hashable]:
                 return None  # a method that was replaced, or a quantised weight
             elif kind is not Reset and isinstance(value, (Number, str)):  # such as NumPy's
                 facts += (name, value)
+            elif name == "dt_limit":
+                facts += (name, *map(float, value))
     return tuple(facts)

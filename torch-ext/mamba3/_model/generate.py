@@ -1,13 +1,15 @@
-"""The loop of `Mamba3LM.generate`, and the checks of its prompts and lengths."""
+"""The loop of `generate`, and the checks of its prompts and lengths."""
 
+import math
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Optional, Union
 
 import torch
 from torch import Tensor
 
-from .._core.checks import INDEX_DTYPES, check_dtype
-from .decoder import decoder_for
+from .._core.checks import INDEX_DTYPES, check_axes, check_dtype
+from .decoder import decoder_for, device_of
 from .sampling import Sampler
 
 # Looking for the end waits for the device, so it is not done for every token.
@@ -24,10 +26,68 @@ class Generated(NamedTuple):
 class Limits(NamedTuple):
     new_tokens: list[int]  # per prompt
     eos_token_ids: list[int]
-    vocab_size: int
+    vocab_size: Optional[int]  # None draws from all of the logits
 
 
-def read_prompts(input_ids: Prompts, vocab_size: int, device: torch.device) -> list[Tensor]:
+class Extras(NamedTuple):
+    """What a call may ask for beside its tokens."""
+
+    cg: bool
+    output_scores: bool
+    streamer: Any
+    teacher_outputs: Optional[Tensor]
+    enable_timing: bool
+
+
+def generate(
+    model: Any,
+    input_ids: Prompts,
+    known_tokens: Optional[int],
+    limit: tuple[Optional[int], Optional[int], Union[int, Sequence[int], None], Optional[int]],
+    sampler: Sampler,
+    extras: Extras,
+) -> Generated:
+    """`known_tokens` is the size of the embedding, and `limit` has the arguments of `read_limits`."""
+    device, streamer, teacher = device_of(model), extras.streamer, extras.teacher_outputs
+    sampler.check()
+    prompts = read_prompts(input_ids, known_tokens, device)
+    limits = read_limits(prompts, *limit)
+    if teacher is not None:
+        check_axes("teacher_outputs", teacher, "B, S")
+        check_dtype("teacher_outputs", teacher.dtype, INDEX_DTYPES)
+        if len(teacher) != len(prompts):
+            raise ValueError(f"teacher_outputs: expected a row for each of {len(prompts)} prompts, got {len(teacher)}")
+        teacher = teacher.to(device, torch.int64) if teacher.numel() > 0 else None
+        if teacher is not None:
+            _check_tokens("teacher_outputs", teacher, known_tokens)
+    if streamer is not None:
+        if len({len(prompt) for prompt in prompts}) > 1:
+            raise ValueError("streamer: expected prompts of one length")
+        streamer.put(torch.stack(prompts).cpu())
+
+    extras = extras._replace(cg=bool(extras.cg) and device.type == "cuda", teacher_outputs=teacher)
+    start = time.perf_counter()
+    new, counts, scores = continue_prompts(model, prompts, limits, sampler, extras)
+    if streamer is not None:
+        streamer.end()
+    if extras.enable_timing:  # reading the counts has waited for the device
+        print(f"Prompt processing + decoding time: {1e3 * (time.perf_counter() - start):.0f}ms")
+    sequences: Union[Tensor, list[Tensor]]
+    if isinstance(input_ids, Tensor):
+        sequences = torch.cat([torch.stack(prompts), new], 1)
+    else:
+        sequences = [torch.cat([prompt, row[:count]]) for prompt, row, count in zip(prompts, new, counts)]
+    return Generated(sequences, tuple(scores) if extras.output_scores else None)
+
+
+def _check_tokens(name: str, tokens: Tensor, vocab_size: Optional[int]) -> None:
+    if vocab_size is not None:
+        low, high = (int(extreme) for extreme in tokens.aminmax())
+        if low < 0 or high >= vocab_size:
+            raise ValueError(f"{name}: expected tokens from 0 to {vocab_size - 1}, got {low if low < 0 else high}")
+
+
+def read_prompts(input_ids: Prompts, vocab_size: Optional[int], device: torch.device) -> list[Tensor]:
     if isinstance(input_ids, Tensor) and input_ids.dim() != 2:
         raise ValueError(f"input_ids: expected shape (B, S) or a list of prompts, got {tuple(input_ids.shape)}")
     if not isinstance(input_ids, (Tensor, list, tuple)):
@@ -43,9 +103,7 @@ def read_prompts(input_ids: Prompts, vocab_size: int, device: torch.device) -> l
             raise ValueError(f"input_ids[{index}]: expected a row of one or more tokens, got {tuple(prompt.shape)}")
         check_dtype(f"input_ids[{index}]", prompt.dtype, INDEX_DTYPES)
         prompts.append(prompt.to(device, torch.int64))
-    low, high = (int(extreme) for extreme in torch.cat(prompts).aminmax())
-    if low < 0 or high >= vocab_size:
-        raise ValueError(f"input_ids: expected tokens from 0 to {vocab_size - 1}, got {low if low < 0 else high}")
+    _check_tokens("input_ids", torch.cat(prompts), vocab_size)
     return prompts
 
 
@@ -54,7 +112,7 @@ def read_limits(
     max_length: Optional[int],
     max_new_tokens: Optional[int],
     eos_token_id: Union[int, Sequence[int], None],
-    vocab_size: int,
+    vocab_size: Optional[int],
 ) -> Limits:
     if (max_length is None) == (max_new_tokens is None):
         raise ValueError("give exactly one of max_length and max_new_tokens")
@@ -64,8 +122,9 @@ def read_limits(
         hint = ", the length of the longest prompt" if max_new_tokens is None else ""
         raise ValueError(f"{name}: expected an integer that is at least {max(counted)}{hint}, got {limit!r}")
     ends = list(eos_token_id) if isinstance(eos_token_id, Sequence) else [] if eos_token_id is None else [eos_token_id]
-    if not all(isinstance(end, int) and 0 <= end < vocab_size for end in ends):
-        raise ValueError(f"eos_token_id: expected tokens from 0 to {vocab_size - 1}, got {eos_token_id!r}")
+    highest = math.inf if vocab_size is None else vocab_size - 1
+    if not all(isinstance(end, int) and 0 <= end <= highest for end in ends):
+        raise ValueError(f"eos_token_id: expected tokens from 0 to {highest}, got {eos_token_id!r}")
     return Limits([limit - count for count in counted], ends, vocab_size)
 
 
@@ -75,9 +134,7 @@ def continue_prompts(
     prompts: list[Tensor],
     limits: Limits,
     sampler: Sampler,
-    use_graph: bool,
-    keep_scores: bool,
-    streamer: Any,
+    extras: Extras,
 ) -> tuple[Tensor, list[int], list[Tensor]]:
     """The new tokens as (B, T), how many of each row count, and the logits. A row that has ended repeats its last."""
     device, batch, steps = prompts[0].device, len(prompts), max(limits.new_tokens)
@@ -85,17 +142,23 @@ def continue_prompts(
         return prompts[0].new_empty(batch, 0), limits.new_tokens, []
     ends = torch.tensor(limits.eos_token_ids, dtype=torch.int64, device=device)
     counts = torch.tensor(limits.new_tokens, device=device)
-    seen = None if sampler.repetition_penalty == 1 else _tokens_in(prompts, model.config.padded_vocab_size)
+    streamer, teacher, seen = extras.streamer, extras.teacher_outputs, None
+    places = None if teacher is None else torch.tensor([[len(prompt)] for prompt in prompts], device=device)
     drawn: list[Tensor] = []
     scores = []
 
-    with decoder_for(model, batch, use_graph) as decoder:
+    with decoder_for(model, batch, max(map(len, prompts)) + steps, extras.cg) as decoder:
         for step in range(steps):
             logits = decoder.advance(model, drawn[-1]) if drawn else decoder.prefill(model, prompts)
+            if step == 0 and sampler.repetition_penalty != 1:
+                seen = _tokens_in(prompts, logits.shape[1])
             logits = logits[:, : limits.vocab_size]
-            if keep_scores:
+            if extras.output_scores:
                 scores.append(logits.clone())
             tokens = sampler.draw(logits, None if seen is None else seen[:, : limits.vocab_size])
+            if teacher is not None and places is not None:
+                taught = teacher.gather(1, (places + step).clamp_max(teacher.shape[1] - 1))
+                tokens = torch.where(places[:, 0] + step < teacher.shape[1], taught[:, 0], tokens)
             if limits.eos_token_ids:
                 tokens = torch.where(counts > step, tokens, drawn[-1]) if drawn else tokens
                 counts = torch.where((tokens.unsqueeze(1) == ends).any(1), counts.clamp_max(step + 1), counts)

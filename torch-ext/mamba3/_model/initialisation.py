@@ -1,43 +1,18 @@
 """The model's initial weights, where they are not those that the modules of torch.nn give themselves."""
 
 import math
-import weakref
 from collections.abc import Mapping
 from typing import Any, Optional
 
 import torch
 from torch import nn
 
+from .._core.initialisation import teach
 from .._layer.module import Mamba3
+from .._modules.recurrent import RecurrentMixer
 
+RESIDUAL_PROJECTIONS = ("out_proj", "fc2")
 DEFAULTS: Mapping[str, Any] = {"initializer_range": 0.02, "rescale_prenorm_residual": True}
-
-
-class Reset:
-    """Takes the place of one module's `reset_parameters`, so that modules can be reset singly and in any order.
-
-    A subclass would do, but quantisers pick modules by their exact type. The references are weak, or the weights would
-    outlive the model until the next garbage collection.
-    """
-
-    def __init__(self, module: nn.Module, std: Optional[float], divisor: float, head: Optional[nn.Module]) -> None:
-        self.module, self.std, self.divisor = weakref.ref(module), std, divisor
-        self.head = None if head is None else weakref.ref(head)  # which shares an embedding's weight
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Reset, (self.module(), self.std, self.divisor, self.head and self.head())
-
-    @torch.no_grad()
-    def __call__(self) -> None:
-        module: Any = self.module()
-        head: Any = self.head and self.head()
-        if self.std is None:
-            type(module).reset_parameters(module)
-            module.weight.div_(self.divisor)
-        else:
-            nn.init.normal_(module.weight, std=self.std)
-        if head is not None:  # `to_empty` gives each its own
-            head.weight = module.weight
 
 
 def read_settings(initializer_cfg: Optional[Mapping[str, Any]]) -> dict[str, Any]:
@@ -55,8 +30,9 @@ def read_settings(initializer_cfg: Optional[Mapping[str, Any]]) -> dict[str, Any
 @torch.no_grad()
 def finish(model: Any, settings: Mapping[str, Any]) -> None:
     """Turn the weights that the modules' constructors drew into the model's."""
-    _teach_modules(model, settings)
+    teach_modules(model, settings)
     model.backbone.embedding.reset_parameters()
+    model.backbone.apply(zero_bias)
     for projection in _residual_projections(model):
         projection.weight.div_(_divisor(model, settings))
 
@@ -64,11 +40,11 @@ def finish(model: Any, settings: Mapping[str, Any]) -> None:
 @torch.no_grad()
 def reset(model: Any, settings: Mapping[str, Any]) -> None:
     """Draws in the constructor's order, so that a seed gives the same weights either way."""
-    _teach_modules(model, settings)  # they may have been replaced, or stored by a release that did not teach them
+    teach_modules(model, settings)  # they may have been replaced, or stored by a release that did not teach them
     order = list(model.backbone.modules())
-    for index, module in enumerate(list(order)):
-        if isinstance(module, Mamba3):  # it draws after `in_proj`, its first child
-            order[index], order[index + 1] = order[index + 1], module
+    for mixer in [module for module in order if isinstance(module, (Mamba3, RecurrentMixer))]:
+        order.remove(mixer)
+        order.insert(order.index(mixer.out_proj), mixer)  # it draws just before that child
     if not model.config.tie_embeddings:
         order += model.lm_head.modules()
     for module in (*order, model.backbone.embedding):
@@ -77,20 +53,40 @@ def reset(model: Any, settings: Mapping[str, Any]) -> None:
     model.tie_weights()
 
 
-def _teach_modules(model: Any, settings: Mapping[str, Any]) -> None:
+def zero_bias(module: nn.Module) -> None:
+    if isinstance(module, nn.Linear) and module.bias is not None and not getattr(module.bias, "_no_reinit", False):
+        nn.init.zeros_(module.bias)
+
+
+def teach_modules(model: Any, settings: Mapping[str, Any]) -> None:
     embedding, head, std = model.backbone.embedding, model.lm_head, settings["initializer_range"]
     is_tied = model.config.tie_embeddings
     if isinstance(embedding, nn.Embedding):
-        vars(embedding)["reset_parameters"] = Reset(embedding, std, 1, head if is_tied else None)
+        teach(_draw_embedding, [embedding, head if is_tied else None], std)
     if is_tied and isinstance(head, nn.Linear):
-        vars(head)["reset_parameters"] = Reset(head, std, 1, None)
+        teach(_draw_embedding, [head, None], std)
+    for name, module in model.backbone.named_modules():
+        if name.endswith("in_proj") and isinstance(module, nn.Linear) and module.bias is not None:
+            teach(_draw_projection, [module], 1)
     for projection in _residual_projections(model):
-        vars(projection)["reset_parameters"] = Reset(projection, None, _divisor(model, settings), None)
+        teach(_draw_projection, [projection], _divisor(model, settings))
+
+
+def _draw_embedding(embedding: Any, tied_head: Any, std: float) -> None:
+    nn.init.normal_(embedding.weight, std=std)
+    if tied_head is not None:  # `to_empty` gives each its own
+        tied_head.weight = embedding.weight
+
+
+def _draw_projection(projection: nn.Linear, divisor: float) -> None:
+    type(projection).reset_parameters(projection)
+    projection.weight.div_(divisor)
+    zero_bias(projection)
 
 
 def _residual_projections(model: Any) -> list[nn.Linear]:
     named = model.backbone.named_modules()
-    return [module for name, module in named if name.endswith(("out_proj", "fc2")) and isinstance(module, nn.Linear)]
+    return [module for name, module in named if name.endswith(RESIDUAL_PROJECTIONS) and isinstance(module, nn.Linear)]
 
 
 def _divisor(model: Any, settings: Mapping[str, Any]) -> float:

@@ -7,14 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from .._core.checks import FLOAT_DTYPES, check_dtype, check_range
+from .._core.device import Device
 from .._core.internals import allow_in_exported_programs
-from .._layer.module import Device
-from .._state import State
-from . import checkpoint, initialisation
+from . import checkpoint, files, initialisation
 from .batch import context_group_of, read_batch
-from .blocks import Backbone
+from .blocks import Backbone, make_backbone
 from .config import read_config
-from .generate import Generated, Prompts, continue_prompts, read_limits, read_prompts
+from .generate import Extras, Generated, Prompts, generate
 from .loss import mean_loss, summed_loss
 from .sampling import Sampler
 from .sources import Folder, open_source
@@ -37,43 +36,27 @@ allow_in_exported_programs(Scores, "mamba3.Scores")
 allow_in_exported_programs(Outputs, "mamba3.Outputs")
 
 
-class Mamba3LM(nn.Module):
-    """A stack of Mamba-3 blocks between an embedding and a head.
+class LanguageModel(nn.Module):
+    """What `Mamba3LM` and `MambaLMHeadModel` share. Their constructors build these three."""
 
-    Args:
-        config: the contents of a `config.json` as a dictionary, or the official `MambaConfig`.
-        initializer_cfg: the official `initializer_range` (0.02) and `rescale_prenorm_residual` (true).
-        path: force the layers onto "hopper", "portable" or "torch".
-    """
+    config: Any
+    backbone: Backbone
+    lm_head: nn.Linear
 
     _initializer_cfg = initialisation.DEFAULTS
+    _positions_restart_caches = _decodes_by_parts = True
 
-    def __init__(
-        self,
-        config: Any,
-        initializer_cfg: Optional[Mapping[str, Any]] = None,
-        device: Device = None,
-        dtype: Optional[torch.dtype] = None,
-        *,
-        path: Optional[str] = None,
-    ) -> None:
+    def __init__(self, initializer_cfg: Optional[Mapping[str, Any]], dtype: Optional[torch.dtype]) -> None:
         super().__init__()
         if dtype is not None:
             check_dtype("dtype", dtype, FLOAT_DTYPES)
-        self.config, self._initializer_cfg = read_config(config), initialisation.read_settings(initializer_cfg)
-        self.backbone = Backbone(self.config, path, device=device, dtype=dtype)
-        sizes = self.config.d_model, self.config.padded_vocab_size
-        self.lm_head = nn.Linear(
-            *sizes, bias=False, device="meta" if self.config.tie_embeddings else device, dtype=dtype
-        )
-        self.tie_weights()
-        initialisation.finish(self, self._initializer_cfg)
+        self._initializer_cfg = initialisation.read_settings(initializer_cfg)
 
     def reset_parameters(self) -> None:
         """Initialise every weight as the constructor does, the submodules' included, and tie the head."""
         initialisation.reset(self, self._initializer_cfg)
 
-    def to_empty(self, *, device: Device, recurse: bool = True) -> "Mamba3LM":
+    def to_empty(self, *, device: Device, recurse: bool = True) -> Any:
         """As for any module, but a tied head stays tied."""
         was_tied = self.lm_head.weight is self.backbone.embedding.weight
         super().to_empty(device=device, recurse=recurse)
@@ -85,38 +68,11 @@ class Mamba3LM(nn.Module):
         if self.config.tie_embeddings:
             self.lm_head.weight = self.backbone.embedding.weight
 
-    @classmethod
-    def from_pretrained(
-        cls,
-        folder: Folder,
-        device: Device = None,
-        dtype: Optional[torch.dtype] = None,
-        *,
-        A_activation: Optional[str] = None,
-        path: Optional[str] = None,
-        revision: Optional[str] = None,
-    ) -> "Mamba3LM":
-        """Load `config.json` and the weights from a folder, or by a Hub id and `revision`, running no code from them.
-
-        `dtype` defaults to that of the stored embedding. `A_activation` overrides the checkpoint's record, which
-        official ones lack.
-        """
-        return checkpoint.load(cls, open_source(folder, revision), device, dtype, A_activation, path)
-
-    def save_pretrained(self, save_directory: Folder, state_dict: Optional[Mapping[str, Tensor]] = None) -> None:
-        """Write a folder that this class and the official one load. A sharded model needs its full `state_dict`."""
-        weights = self.state_dict() if state_dict is None else state_dict
-        checkpoint.save(self, Mamba3LM(self.config, device="meta"), save_directory, weights)
-
     def allocate_inference_cache(
         self, batch_size: int, max_seqlen: Optional[int] = None, dtype: Optional[torch.dtype] = None, **kwargs: Any
-    ) -> dict[int, State]:
-        """A zero state per layer, to serve as `inference_params.key_value_memory_dict`."""
-        blocks: Any = self.backbone.layers
-        return {
-            index: block.mixer.allocate_inference_cache(batch_size, max_seqlen, dtype=dtype, **kwargs)
-            for index, block in enumerate(blocks)
-        }
+    ) -> dict[int, Any]:
+        """Each layer's empty cache, for `inference_params.key_value_memory_dict`. Attention needs `max_seqlen`."""
+        return self.backbone.allocate_inference_cache(batch_size, max_seqlen, dtype=dtype, **kwargs)
 
     def forward(
         self,
@@ -153,6 +109,8 @@ class Mamba3LM(nn.Module):
             raise ValueError("num_last_tokens: it chooses among the logits, so expected output_logits=True")
         if num_items_in_batch is not None and labels is None:
             raise ValueError("num_items_in_batch: it divides the loss, so expected labels beside it")
+        if not self._positions_restart_caches and inference_params is not None and inference_params.seqlen_offset > 0:
+            position_ids = None
         group = context_group_of(self.backbone)
         batch = read_batch(
             self, input_ids, inputs_embeds, position_ids, labels, attention_mask, inference_params, mixer_kwargs, group
@@ -172,6 +130,69 @@ class Mamba3LM(nn.Module):
             loss = mean_loss(total, targets, num_items_in_batch, group)
         return Outputs(loss, logits, hidden, tuple(states) if output_hidden_states else None)
 
+
+class Mamba3LM(LanguageModel):
+    """A stack of blocks between an embedding and a head. Their mixers are Mamba-3 unless `config` names others.
+
+    Args:
+        config: the contents of a `config.json` as a dictionary, or the official `MambaConfig`.
+        initializer_cfg: the official `initializer_range` (0.02) and `rescale_prenorm_residual` (true).
+        path: force the Mamba-3 layers onto "hopper", "portable" or "torch".
+    """
+
+    def __init__(
+        self,
+        config: Any,
+        initializer_cfg: Optional[Mapping[str, Any]] = None,
+        device: Device = None,
+        dtype: Optional[torch.dtype] = None,
+        *,
+        path: Optional[str] = None,
+    ) -> None:
+        super().__init__(initializer_cfg, dtype)
+        self.config = read_config(config)
+        self.backbone = make_backbone(self.config, path, device=device, dtype=dtype)
+        sizes = self.config.d_model, self.config.padded_vocab_size
+        self.lm_head = nn.Linear(
+            *sizes, bias=False, device="meta" if self.config.tie_embeddings else device, dtype=dtype
+        )
+        self.tie_weights()
+        initialisation.finish(self, self._initializer_cfg)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        folder: Folder,
+        device: Device = None,
+        dtype: Optional[torch.dtype] = None,
+        *,
+        A_activation: Optional[str] = None,
+        path: Optional[str] = None,
+        revision: Optional[str] = None,
+    ) -> "Mamba3LM":
+        """Load `config.json` and the weights from a folder, or by a Hub id and `revision`, running no code from them.
+
+        `dtype` defaults to that of the stored embedding. `A_activation` overrides the checkpoint's record, which
+        official ones lack.
+        """
+        source = open_source(folder, revision)
+        settings = files.read_settings(source)
+        ssm_cfg = settings.get("ssm_cfg") or {}
+        if isinstance(ssm_cfg, dict) and "layer" not in ssm_cfg:
+            raise ValueError(
+                f"{source.name}: {files.CONFIG_FILE} does not set ssm_cfg.layer, so it describes another kind of "
+                "model. MambaLMHeadModel loads it as Mamba-1"
+            )
+        config = checkpoint.choose_activation(read_config(settings), A_activation)
+        return checkpoint.load(
+            lambda stored: cls(config, None, "meta", dtype or stored, path=path), config, source, device
+        )
+
+    def save_pretrained(self, save_directory: Folder, state_dict: Optional[Mapping[str, Tensor]] = None) -> None:
+        """Write a folder that this class and the official one load. A sharded model needs its full `state_dict`."""
+        weights = self.state_dict() if state_dict is None else state_dict
+        checkpoint.save(self, self.config, Mamba3LM(self.config, device="meta"), save_directory, weights)
+
     def generate(
         self,
         input_ids: Prompts,
@@ -190,6 +211,8 @@ class Mamba3LM(nn.Module):
         generator: Optional[torch.Generator] = None,
         streamer: Any = None,
         cg: bool = True,
+        teacher_outputs: Optional[Tensor] = None,
+        enable_timing: bool = False,
     ) -> Union[Tensor, list[Tensor], Generated]:
         """Continue prompts, and return each with its continuation.
 
@@ -205,26 +228,14 @@ class Mamba3LM(nn.Module):
             streamer: gets `put` with the prompts and then with each (B, 1) of new tokens, and at last `end`.
             cg: on a CUDA device, decode with a captured graph. It is kept for later calls, unless the model has hooks,
                 adapters or other code of its user's.
+            teacher_outputs: (B, T) whole sequences. A token is taken from them, not drawn, as far as they reach.
+            enable_timing: print how long the call took.
         """
-        device, padded_size = self.lm_head.weight.device, self.config.padded_vocab_size
+        padded_size = self.config.padded_vocab_size
         vocab_size = self.config.vocab_size if vocab_size is None else vocab_size
         check_range("vocab_size", "a size", vocab_size, 1, padded_size)
+        limit = max_length, max_new_tokens, eos_token_id, vocab_size
         sampler = Sampler(top_k, top_p, min_p, temperature, repetition_penalty, generator)
-        sampler.check()
-        prompts = read_prompts(input_ids, padded_size, device)
-        limits = read_limits(prompts, max_length, max_new_tokens, eos_token_id, vocab_size)
-        if streamer is not None:
-            if len({len(prompt) for prompt in prompts}) > 1:
-                raise ValueError("streamer: expected prompts of one length")
-            streamer.put(torch.stack(prompts).cpu())
-
-        use_graph = bool(cg) and device.type == "cuda"
-        new, counts, scores = continue_prompts(self, prompts, limits, sampler, use_graph, output_scores, streamer)
-        if streamer is not None:
-            streamer.end()
-        sequences: Union[Tensor, list[Tensor]]
-        if isinstance(input_ids, Tensor):
-            sequences = torch.cat([torch.stack(prompts), new], 1)
-        else:
-            sequences = [torch.cat([prompt, row[:count]]) for prompt, row, count in zip(prompts, new, counts)]
-        return Generated(sequences, tuple(scores) if output_scores else None) if return_dict_in_generate else sequences
+        extras = Extras(cg, output_scores, streamer, teacher_outputs, enable_timing)
+        generated = generate(self, input_ids, padded_size, limit, sampler, extras)
+        return generated if return_dict_in_generate else generated.sequences

@@ -9,6 +9,15 @@ from torch import Tensor
 from .capture import between_captures
 
 
+def penalised(logits: Tensor, penalty: float) -> Tensor:
+    return torch.where(logits < 0, logits * penalty, logits / penalty)
+
+
+def beyond_nucleus(weights: Tensor, top_p: float) -> Tensor:
+    """Of probabilities in descending order, those that the mass `top_p` does not need."""
+    return weights.cumsum(-1) - weights >= top_p
+
+
 class Sampler(NamedTuple):
     top_k: int  # 0 keeps every token, and 1 is greedy
     top_p: float  # 0 and 1 keep every token
@@ -30,8 +39,8 @@ class Sampler(NamedTuple):
     def draw(self, logits: Tensor, seen: Optional[Tensor]) -> Tensor:
         """A token per row of `logits`, (B, V). `seen` marks those that the repetition penalty applies to."""
         if seen is not None:
-            logits, penalty = logits.float(), self.repetition_penalty
-            logits = torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
+            logits = logits.float()
+            logits = torch.where(seen, penalised(logits, self.repetition_penalty), logits)
         if self.top_k == 1 or self.temperature == 0:
             return logits.argmax(1)
 
@@ -45,7 +54,7 @@ class Sampler(NamedTuple):
         shifted = (logits - logits.amax(1, keepdim=True)) / max(self.temperature, torch.finfo(logits.dtype).tiny)
         weights = shifted.softmax(1)
         if has_nucleus:
-            weights = weights.masked_fill(weights.cumsum(1) - weights >= self.top_p, 0)
+            weights = weights.masked_fill(beyond_nucleus(weights, self.top_p), 0)
         if self.min_p > 0:
             weights = weights.masked_fill(shifted < math.log(self.min_p), 0)
         with between_captures(weights.device):
