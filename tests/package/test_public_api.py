@@ -1,6 +1,7 @@
 """public_api.txt has the public signatures and op schemas. Running this file with PYTHONPATH=tests rewrites it."""
 
 import inspect
+import re
 from pathlib import Path
 
 import torch
@@ -14,8 +15,9 @@ def parameters(function):
     """Without annotations, whose spelling depends on the version of Python."""
     signature = inspect.signature(function)
     bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
+    text = re.sub(r"<function (\w+) at \w+>", r"\1", str(inspect.Signature(bare)))
     # layers.causal_conv1d_fn shows this one only beside a transformers that has it.
-    return str(inspect.Signature(bare)).replace("dilation=1, **kwargs", "**kwargs")
+    return text.replace("dilation=1, **kwargs", "**kwargs")
 
 
 def is_ours(value):
