@@ -33,11 +33,19 @@ def test_references_return_what_their_ops_return(mamba_ssm, causal_conv1d, dtype
     assert_same(causal_conv1d.causal_conv1d_interface.causal_conv1d_ref(**conv), m3.causal_conv1d_fn(**conv), bound)
 
 
-def test_the_inner_reference_is_the_inner_function(mamba_ssm):
+def test_the_inner_function_keeps_less_than_its_reference_by_default(mamba_ssm):
     shapes = (2, 12, 7), (6, 1, 3), (6,), (10, 6), (6, 2), (5, 6), (5,), (6, 4), None, None, (6,), (6,), (4,), (4,)
-    tensors = [shape and -torch.rand(shape) for shape in shapes]
+    tensors = [shape and (-torch.rand(shape)).requires_grad_() for shape in shapes]
     module = mamba_ssm.ops.selective_scan_interface
-    assert torch.equal(module.mamba_inner_ref(*tensors), module.mamba_inner_fn(*tensors))
+
+    def run(function, *rest):
+        kept = {}
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.setdefault(id(x), x), lambda x: x):
+            y = function(*tensors, *rest)
+        return y, sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in kept.values()}.values())
+
+    (y, least), (want, most) = run(module.mamba_inner_fn), run(module.mamba_inner_ref)
+    assert torch.equal(y, want) and least < most == run(module.mamba_inner_fn, True, 0)[1]
 
 
 @pytest.mark.parametrize("cache_seqlens", [None, torch.tensor([3, 11], dtype=torch.int32)], ids=["shifted", "ring"])

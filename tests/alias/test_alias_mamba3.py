@@ -33,6 +33,16 @@ def test_the_activation_is_the_default_of_layers_that_are_built_afterwards(mamba
     assert {layer.A_activation for layer in others} == {"heavy_tail"}
 
 
+def test_the_official_model_builds_the_aliased_layer_and_ours_does_not(mamba_ssm):
+    m3.alias_mamba_ssm("softplus")
+    config = m3.MambaConfig(16, 0, 1, 16, {"layer": "Mamba3", "d_state": 16, "headdim": 8})
+    model = mamba_ssm.MambaLMHeadModel(config)
+    layer, ours = model.backbone.layers[0].mixer, m3.Mamba3LM(config).backbone.layers[0].mixer
+    assert (type(layer), layer.scan_dtype, layer.A_activation) == (mamba_ssm.Mamba3, bfloat16, "softplus")
+    assert (type(ours), ours.scan_dtype, ours.A_activation) == (m3.Mamba3, None, "heavy_tail")
+    assert m3._model.fingerprint.fingerprint(model) is not None  # or each `generate` would capture a graph again
+
+
 def test_a_pickle_of_the_official_layer_opens_with_the_defaults(mamba_ssm):
     m3.alias_mamba_ssm("softplus")
     layer, u = mamba_ssm.Mamba3(**SIZES), torch.randn(1, 9, 16)

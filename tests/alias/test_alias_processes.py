@@ -89,7 +89,7 @@ def test_a_worker_of_the_hub_build_has_the_alias_and_can_load_that_build_itself(
         f"import kernels\n{WORKER}\n"
         "def afterwards():\n"
         "    import mamba_ssm\n"
-        "    print('same', kernels.get_kernel('org/mamba3', version=1).mamba_inner_fn is mamba_ssm.mamba_inner_fn)\n"
+        "    print('same', kernels.get_kernel('org/mamba3', version=1).Mamba is mamba_ssm.Mamba)\n"
         "if __name__ == '__main__':\n"
         "    kernels.get_kernel('org/mamba3', version=1).alias_mamba_ssm('softplus')\n"
         "    spawn()\n"

@@ -20,6 +20,7 @@ def forget_alias():
 def mamba_ssm(monkeypatch):
     monkeypatch.setattr(sys, "meta_path", sys.meta_path)
     monkeypatch.setattr(m3._mamba_ssm.layer.Mamba3, "default_activation", None)
+    monkeypatch.setitem(m3._model.mixer_model.BLOCK_LAYERS, "Mamba3", m3.Mamba3)
     with mock.patch.dict(os.environ):
         m3.alias_mamba_ssm()
         yield __import__("mamba_ssm")

@@ -13,7 +13,7 @@ from typing import Any, NoReturn, Optional
 
 from .._layer.mixer import A_ACTIVATIONS
 from . import paths, refusals
-from .layer import Mamba3
+from .layer import Mamba3, take_over
 from .processes import pass_on
 from .startup.sitecustomize import VERSIONS, package_of
 
@@ -38,7 +38,7 @@ def alias_mamba_ssm(A_activation: Optional[str] = None) -> None:
                 "alias_mamba_ssm() before anything imports it, or run the program with `python -m mamba3`"
             )
     install()
-    Mamba3.default_activation = A_activation or Mamba3.default_activation
+    take_over(A_activation or Mamba3.default_activation)
     pass_on(Mamba3.default_activation)
 
 

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from .._core.checks import check_is_tensor
 from .._layer import module
+from .._model.fingerprint import vouch_for
+from .._model.mixer_model import BLOCK_LAYERS
 from .._scan import official
 from .decode import beside, cast
-from .processes import inherited_activation
+from .startup.sitecustomize import read_settings
 
 
 def mamba3_siso_combined(
@@ -45,7 +47,7 @@ def mamba3_siso_combined(
 class Mamba3(module.Mamba3):
     """`mamba3.Mamba3` with the alias's defaults for `scan_dtype` and `A_activation`."""
 
-    default_activation = inherited_activation()
+    default_activation: Optional[str] = None
 
     @functools.wraps(module.Mamba3.__init__)
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -63,3 +65,14 @@ class Mamba3(module.Mamba3):
             self.scan_dtype = torch.bfloat16
         if "A_activation" not in vars(self) and self.default_activation is not None:
             self.A_activation = self.default_activation
+
+
+def take_over(A_activation: Optional[str]) -> None:
+    """From now on `MambaLMHeadModel` builds this layer, which has this activation by default."""
+    Mamba3.default_activation, BLOCK_LAYERS["Mamba3"] = A_activation, Mamba3
+
+
+vouch_for(Mamba3)
+# At once, because a worker may be handed a class and never import `mamba_ssm`.
+if _inherited := read_settings():
+    take_over(_inherited["A_activation"])

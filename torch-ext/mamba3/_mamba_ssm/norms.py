@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._core.checks import FLOAT_DTYPES, arithmetic_dtype, check_is_tensor, check_tensor
 from .._norm import layer_norm, rms_norm
+from .._norm.modules import layernorm_fn
 
 
 def layer_norm_fn(
@@ -129,25 +130,6 @@ def layer_norm_linear_fn(
     bias = None if linear_bias is None else linear_bias.to(x.dtype)
     y = F.linear(result[0] if prenorm else result, linear_weight.to(x.dtype), bias)
     return (y, result[1]) if prenorm else y
-
-
-def layernorm_fn(
-    x: Tensor,
-    weight: Optional[Tensor],
-    bias: Optional[Tensor],
-    z: Optional[Tensor] = None,
-    eps: float = 1e-6,
-    group_size: Optional[int] = None,
-    norm_before_gate: bool = True,
-    is_rms_norm: bool = False,
-) -> Tensor:
-    """The gated norm: `layer_norm`, or `rms_norm` with `is_rms_norm`."""
-    check_is_tensor("x", x)
-    dtype, norm = x.dtype, rms_norm if is_rms_norm else layer_norm
-    if isinstance(z, Tensor) and z.dtype != dtype:
-        common = torch.promote_types(dtype, z.dtype)
-        x, z = x.to(common), z.to(common)
-    return norm(x, weight, bias, z=z, eps=eps, group_size=group_size, norm_before_gate=norm_before_gate).to(dtype)
 
 
 def rmsnorm_fn(

@@ -7,13 +7,9 @@ from pathlib import Path
 from typing import Any, Optional
 
 from .._ops import add_op_namespace_prefix
-from .startup.sitecustomize import VARIABLE, read_settings
+from .startup.sitecustomize import VARIABLE
 
 _STARTUP = str(Path(__file__).absolute().with_name("startup"))
-
-
-def inherited_activation() -> Optional[str]:
-    return read_settings().get("A_activation")
 
 
 def pass_on(A_activation: Optional[str]) -> None:

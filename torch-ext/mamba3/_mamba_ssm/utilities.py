@@ -1,15 +1,17 @@
 """The smaller functions of `mamba_ssm` and `causal_conv1d`."""
 
 import functools
+import inspect
 import os
-from typing import Any, Optional
+from typing import Any, Callable, Optional
 
 import torch
 from torch import Tensor
 
+from .. import _combined
 from .._conv.states import final_states
 from .._core.checks import check_axes, check_cu_seqlens
-from .._layer.module import Device
+from .._core.device import Device
 from .._mamba2 import mamba_chunk_scan_combined
 from .._model import files
 from .._model.sources import Folder, open_source
@@ -28,6 +30,23 @@ def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: int) -
     if state_len < 0:
         raise ValueError(f"state_len: expected at least 0, got {state_len}")
     return final_states(x.detach().T[None], None, state_len, None, cu_seqlens)
+
+
+def _with_default(function: Callable[..., Any], name: str, value: Any) -> Callable[..., Any]:
+    parameters = dict(inspect.signature(function).parameters)
+    parameters[name], position = parameters[name].replace(default=value), list(parameters).index(name)
+
+    @functools.wraps(function)
+    def changed(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **(kwargs if len(args) > position else {name: value, **kwargs}))
+
+    vars(changed).update(__signature__=inspect.Signature(list(parameters.values())))
+    changed.__module__ = __name__  # where pickle looks for it
+    return changed
+
+
+# A program that only just fits with the official default must fit here.
+mamba_inner_fn = _with_default(_combined.mamba_inner_fn, "checkpoint_lvl", 1)
 
 
 def mamba_chunk_scan(
@@ -62,7 +81,7 @@ def use_deterministic_mode() -> bool:
 
 def load_config_hf(model_name: Folder) -> dict[str, Any]:
     """The `config.json` of a folder or a Hub id, as it is."""
-    return files.read_config_file(open_source(model_name, None))
+    return files.read_settings(open_source(model_name, None))
 
 
 def load_state_dict_hf(

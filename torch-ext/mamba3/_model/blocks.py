@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from .._modules.block import AddNorm, Block, Factory, GatedMLP, add_and_norm
 from .._modules.mha import MHA
-from .config import Config, known_settings, layer_and_settings
+from .config import LAYERS, Config, known_settings, layer_and_settings
 
 __all__ = [
     "AddNorm",
@@ -33,9 +33,11 @@ def make_block(
     fused_add_norm: bool,
     residual_in_fp32: bool,
     layer_idx: Optional[int],
+    layers: Mapping[str, Any] = LAYERS,
     **factory: Any,
 ) -> Block:
-    mixer, settings = (MHA, attn_cfg) if layer_idx in attn_layer_idx else layer_and_settings(ssm_cfg, layer_idx)
+    is_attention = layer_idx in attn_layer_idx
+    mixer, settings = (MHA, attn_cfg) if is_attention else layer_and_settings(ssm_cfg, layer_idx, layers)
     mixer_cls = partial(mixer, layer_idx=layer_idx, **copy.deepcopy(settings), **factory)
     mlp_cls: Any = partial(GatedMLP, hidden_features=d_intermediate, **factory) if d_intermediate else nn.Identity
     return Block(d_model, mixer_cls, mlp_cls, norm_cls, fused_add_norm, residual_in_fp32)

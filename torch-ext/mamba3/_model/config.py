@@ -72,9 +72,11 @@ def _spelled_out(config: Config) -> dict[str, Any]:
     return {**vars(config), "ssm_cfg": {activation.KEY: activation.DEFAULT, **config.ssm_cfg}}
 
 
-def layer_and_settings(ssm_cfg: Mapping[str, Any], layer_idx: Optional[int]) -> tuple[Any, dict[str, Any]]:
+def layer_and_settings(
+    ssm_cfg: Mapping[str, Any], layer_idx: Optional[int], layers: Mapping[str, Any]
+) -> tuple[Any, dict[str, Any]]:
     settings = dict(ssm_cfg)
-    layer = LAYERS[_checked_name(settings.pop("layer", OFFICIAL_LAYER))]
+    layer = layers[_checked_name(settings.pop("layer", OFFICIAL_LAYER))]
     if isinstance(settings.get(activation.KEY), list):
         settings[activation.KEY] = settings[activation.KEY][layer_idx]
     return layer, settings

@@ -47,10 +47,6 @@ def _read_json(file: Path) -> dict[str, Any]:
     return content
 
 
-def read_config_file(source: Source) -> dict[str, Any]:
-    return _read_json(_existing(source, CONFIG_FILE))
-
-
 def read_settings(source: Source) -> dict[str, Any]:
     return _read_json(_existing(source, CONFIG_FILE))
 

@@ -31,6 +31,11 @@ _KNOWN_FORWARDS = {
 _SCALARS, _TENSORS = {bool, int, float, str, type(None), torch.dtype}, {Tensor, nn.Parameter}
 
 
+def vouch_for(cls: Any) -> None:
+    """For a subclass of a known module that runs the same code."""
+    _KNOWN_FORWARDS[cls] = cls.forward
+
+
 def fingerprint(model: Any) -> Optional[Hashable]:
     """All of the model that a graph has built in, which the weights' values are not. None if that cannot be known."""
     # Every call of `generate` waits for this, so it does without the slower `modules()` and `parameters()`.

@@ -12,7 +12,10 @@ from .._core.device import Device
 from .._modules.block import Block, Factory
 from .._norm.modules import RMSNorm
 from .blocks import Backbone, make_block
+from .config import LAYERS
 from .initialisation import RESIDUAL_PROJECTIONS, zero_bias
+
+BLOCK_LAYERS = dict(LAYERS)  # what `create_block` builds. The alias puts its own Mamba3 here
 
 
 def create_block(
@@ -32,7 +35,9 @@ def create_block(
     """A block of attention if `layer_idx` is in `attn_layer_idx`, and otherwise of `ssm_cfg`'s layer or Mamba-1."""
     mixers = ssm_cfg or {}, attn_layer_idx or (), attn_cfg or {}
     norms = _norm_class(rms_norm, norm_epsilon, device, dtype), fused_add_norm, residual_in_fp32
-    block: Any = make_block(d_model, d_intermediate, *mixers, *norms, layer_idx, device=device, dtype=dtype)
+    block: Any = make_block(
+        d_model, d_intermediate, *mixers, *norms, layer_idx, BLOCK_LAYERS, device=device, dtype=dtype
+    )
     block.layer_idx = layer_idx
     return block
 

@@ -5,6 +5,7 @@ from typing import Any, Optional
 import torch
 from torch import Tensor, nn
 
+from .._core.checks import check_is_tensor
 from .._core.device import Device
 from .rms_norm import layer_norm, rms_norm
 
@@ -54,6 +55,25 @@ def as_residual(residual: Optional[Tensor], x: Tensor) -> Optional[Tensor]:
     return residual if residual is None or residual.dtype in (x.dtype, torch.float32) else residual.float()
 
 
+def layernorm_fn(
+    x: Tensor,
+    weight: Optional[Tensor],
+    bias: Optional[Tensor],
+    z: Optional[Tensor] = None,
+    eps: float = 1e-6,
+    group_size: Optional[int] = None,
+    norm_before_gate: bool = True,
+    is_rms_norm: bool = False,
+) -> Tensor:
+    """`layer_norm`, or `rms_norm` with `is_rms_norm`, with a gate of any dtype."""
+    check_is_tensor("x", x)
+    dtype, norm = x.dtype, rms_norm if is_rms_norm else layer_norm
+    if isinstance(z, Tensor) and z.dtype != dtype:
+        common = torch.promote_types(dtype, z.dtype)
+        x, z = x.to(common), z.to(common)
+    return norm(x, weight, bias, z=z, eps=eps, group_size=group_size, norm_before_gate=norm_before_gate).to(dtype)
+
+
 class _Gated(Norm):
     _is_centered = False
 
@@ -71,12 +91,8 @@ class _Gated(Norm):
 
     def forward(self, x: Tensor, z: Optional[Tensor] = None) -> Tensor:
         """norm(x) * silu(z), or norm(x * silu(z)) without `norm_before_gate`. The result has the dtype of x."""
-        dtype, norm = x.dtype, layer_norm if self._is_centered else rms_norm
-        if z is not None and z.dtype != dtype:
-            common = torch.promote_types(dtype, z.dtype)
-            x, z = x.to(common), z.to(common)
-        options: dict[str, Any] = {"group_size": self.group_size, "norm_before_gate": self.norm_before_gate}
-        return norm(x, self.weight, self.bias, z=z, eps=self.eps, **options).to(dtype)
+        settings = self.eps, self.group_size, self.norm_before_gate
+        return layernorm_fn(x, self.weight, self.bias, z, *settings, not self._is_centered)
 
 
 class RMSNormGated(_Gated):
