@@ -287,14 +287,14 @@ def test_threads_generate_at_once(target, sampling):
 @contextlib.contextmanager
 def while_capturing(action):
     """Run `action` in the middle of a capture, by a way that leaves the model one whose graph is kept."""
-    silu = torch.nn.functional.silu
+    swiglu = m3.swiglu
 
     def interrupted(x):
         if torch.cuda.is_current_stream_capturing():
             action(x)
-        return silu(x)
+        return swiglu(x)
 
-    with mock.patch.object(torch.nn.functional, "silu", interrupted):
+    with mock.patch.object(m3._modules.block, "swiglu", interrupted):
         yield
 
 

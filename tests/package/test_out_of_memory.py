@@ -56,12 +56,19 @@ def cpu_fails_like_a_card(monkeypatch):
 
 
 def test_a_failed_allocation_keeps_torchs_own_cause(allocate):
-    assert allocate(torch.ones(1), 5).shape == (5,)
+    for dtype in (torch.float32, torch.bfloat16, torch.uint8):
+        found = allocate(torch.ones(1, dtype=dtype), 5)
+        assert (found.shape, found.dtype) == ((5,), dtype)
     with pytest.raises(RuntimeError, match=f"tried to allocate {4 * ABSURD} bytes"):
         allocate(torch.ones(1), ABSURD)
     with pytest.raises(RuntimeError, match="negative dimension") as caught:
         allocate(torch.ones(1), -1)
     assert caught.type is RuntimeError
+
+
+def test_a_window_counts_from_the_start_of_its_tensor(allocate):
+    matrix = torch.arange(12.0).view(4, 3)[1:]
+    assert torch.ops.allocation_probe.second_column(matrix).tolist() == [4, 7, 10]
 
 
 @pytest.mark.parametrize("caller", ["eager", "thread", "backward", "compiled"])

@@ -154,7 +154,7 @@ def check_draw(target, seed):
         counts[f"{draws}: miss a bound through a known limit"] += 1
         meet_known_limit(f"seed {seed}: {report}")
     if cancelled:
-        counts[f"{hopper_draws}: miss a bound, as a gradient cancels"] += 1
+        counts[f"{hopper_draws if is_hopper_under_norm else draws}: miss a bound, as a gradient cancels"] += 1
     if near_zero:
         counts[f"{draws}: miss a bound, as the norm's input is nearly zero"] += 1
 

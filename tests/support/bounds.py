@@ -25,7 +25,7 @@ BOUNDS = {
         float32: Tolerance(2e-5, 1e-4, 1e-4),
         float64: Tolerance(1e-10, 1e-10, 1e-10),
     },
-    # Gradients that cancel under the norm on the hopper path. Between the row above and this one lies a known limit.
+    # Gradients that cancel under the norm with 16-bit operands. Between the row above and this one lies a known limit.
     "cancelling": {
         bfloat16: Tolerance(None, 5e-2),
         float16: Tolerance(None, 1e-2),

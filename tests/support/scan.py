@@ -24,13 +24,15 @@ def check_forward(target, call):
 
 def ill_conditioned_gradients(target, call):
     """Those that the kernels can miss the bound on, as the accuracy section of docs/api.md says."""
-    if target.path != "hopper" or "norm_weight" not in call:
+    # In bfloat16 the portable path widens its operands for the norm.
+    has_16_bit_operands = target.path == "hopper" or (target.path == "portable" and call["v"].dtype == torch.float16)
+    if not has_16_bit_operands or "norm_weight" not in call:
         return []
     return ["k_bias"] if "k_bias" in call else [] if "D" in call else ["q", "k"]
 
 
 def cancelled_gradients(target, call, missed):
-    """Of the errors that miss their bound, those that this limit of the hopper path explains."""
+    """Of the errors that miss their bound, those that this limit explains."""
     return {
         name: missed[name]
         for name in ill_conditioned_gradients(target, call)

@@ -20,6 +20,20 @@ layer::Prepared prepared_in(const CallTensors& call) {
   return {{call.k->data_ptr(), call.q->data_ptr()}, floats(call.adt), floats(call.dt), floats(call.trap)};
 }
 
+// Compact tensors of one shape from one allocation, each aligned as if it had its own.
+void allocate_together(std::initializer_list<OptionalTensor*> tensors, const Tensor& like,
+                       const std::vector<int64_t>& sizes, std::optional<ScalarType> dtype) {
+  constexpr int64_t kAlignment = 256;  // elements
+  const std::vector<int64_t> strides = compact_strides(sizes);
+  const int64_t each = ceil_div(sizes[0] * strides[0], kAlignment) * kAlignment;
+  const Tensor whole = empty(like, {std::ssize(tensors) * each}, dtype);
+  int64_t first = 0;
+  for (OptionalTensor* tensor : tensors) {
+    *tensor = window(whole, first, sizes, strides);
+    first += each;
+  }
+}
+
 class Layer {
  public:
   Layer(LayerTensors tensors, const OptionalTensor& starts, const OptionalTensor& cu_seqlens, const LayerSizes& sizes,
@@ -45,18 +59,14 @@ class Layer {
   CallTensors scan_tensors(const LayerTensors& from) const {
     const Shape& s = params_.shape;
     const layer::Columns columns(s);
-    Tensor projected = *from.projected;
+    const Tensor& projected = *from.projected;
     const auto part = [&](int64_t first, int64_t heads, int64_t size) {
-      return torch::stable::view(torch::stable::narrow(projected, 2, first, heads * size),
-                                 {s.batch, s.seqlen, heads, size});
+      const int64_t pitch = params_.pitch;
+      return window(projected, first, {s.batch, s.seqlen, heads, size}, {s.seqlen * pitch, pitch, size, 1});
     };
     CallTensors call;
-    for (OptionalTensor* keys : {&call.q, &call.k}) {
-      *keys = empty(projected, {s.batch, s.seqlen, s.rank, s.groups, s.d_state});
-    }
-    for (OptionalTensor* scalars : {&call.adt, &call.dt, &call.trap}) {
-      *scalars = empty(projected, {s.batch, s.heads, s.seqlen}, ScalarType::Float);
-    }
+    allocate_together({&call.q, &call.k}, projected, {s.batch, s.seqlen, s.rank, s.groups, s.d_state}, {});
+    allocate_together({&call.adt, &call.dt, &call.trap}, projected, {s.batch, s.heads, s.seqlen}, ScalarType::Float);
     call.z = part(columns.z, s.heads, s.headdim);
     call.v = part(columns.x, s.heads, s.headdim);
     if (s.angles > 0) call.angles = part(columns.angles, 1, s.angles);
@@ -65,8 +75,8 @@ class Layer {
     call.mimo_v = from.mimo_x;
     call.mimo_z = from.mimo_z;
     call.mimo_o = from.mimo_o;
-    if (from.D) call.D = torch::stable::unsqueeze(*from.D, 1);
-    if (from.norm_weight) call.norm_weight = torch::stable::view(*from.norm_weight, {s.heads, s.headdim});
+    call.D = from.D;
+    call.norm_weight = from.norm_weight;
     call.state = from.state;
     call.cu_seqlens = cu_seqlens_;
     return call;

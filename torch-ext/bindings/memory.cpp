@@ -6,6 +6,7 @@
 #include <Python.h>
 #include <torch/csrc/stable/ops.h>
 
+#include <algorithm>
 #include <memory>
 #include <stdexcept>
 
@@ -90,21 +91,46 @@ bool can_allocate(const std::string& device, Sizes sizes, int64_t element_bytes)
                       ", which were free a moment later.");
 }
 
+// The shims' number for a dtype.
+int32_t code_of(ScalarType dtype) { return torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype)); }
+
+// A layer's backward allocates twenty tensors, and this shim spares each the boxing of stable::new_empty.
 Tensor allocate(const Tensor& like, Sizes sizes, std::optional<ScalarType> dtype) {
-  try {
-    return torch::stable::new_empty(like, sizes, dtype);
-  } catch (const std::runtime_error&) {
+  const std::vector<int64_t> strides = compact_strides(sizes);
+  int32_t code = 0, device_type = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(like.get(), &code));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(like.get(), &device_type));
+  AtenTensorHandle result = nullptr;
+  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype ? code_of(*dtype) : code, device_type,
+                               like.get_device_index(), &result) != AOTI_TORCH_SUCCESS) {
     explain_failure(like, sizes, dtype);
   }
+  return Tensor(result);
 }
 
 }  // namespace
+
+std::vector<int64_t> compact_strides(Sizes sizes) {
+  std::vector<int64_t> strides(sizes.size(), 1);
+  for (int axis = std::ssize(sizes) - 1; axis > 0; --axis) {
+    strides[axis - 1] = uint64_t(strides[axis]) * std::max<int64_t>(sizes[axis], 1);  // torch refuses what wraps
+  }
+  return strides;
+}
 
 Tensor empty(const Tensor& like, const std::vector<int64_t>& sizes, std::optional<ScalarType> dtype) {
   return allocate(like, sizes, dtype);
 }
 
 Tensor compact_like(const Tensor& like, std::optional<ScalarType> dtype) { return allocate(like, like.sizes(), dtype); }
+
+Tensor window(const Tensor& tensor, int64_t first, const std::vector<int64_t>& sizes,
+              const std::vector<int64_t>& strides) {
+  AtenTensorHandle result = nullptr;
+  TORCH_ERROR_CODE_CHECK(
+      aoti_torch__reinterpret_tensor(tensor.get(), sizes.size(), sizes.data(), strides.data(), first, &result));
+  return Tensor(result);
+}
 
 void throw_out_of_memory(const std::string& message) { throw OutOfMemory(message); }
 

@@ -85,6 +85,11 @@ def version_of(x: Tensor) -> int:
     return x._version
 
 
+def direct_apply(formula: Any) -> Callable[..., Any]:
+    """`formula.apply` without its Python wrapper, whose work is all for torch.func."""
+    return super(torch.autograd.Function, formula).apply  # type: ignore[misc]
+
+
 def schema_of(operator: Any) -> torch.FunctionSchema:
     return operator._schema
 

@@ -41,7 +41,7 @@ def differentiable(operator: Any, save: Save, differentiate: Differentiate) -> C
         return None, *gradients, *[None] * (len(needed) - len(gradients))
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    formula: Any = type(name, (torch.autograd.Function,), methods)
+    apply = internals.direct_apply(type(name, (torch.autograd.Function,), methods))
 
     def record(*arguments: Any) -> Any:
         arguments += defaults[len(arguments) :]  # the dispatcher leaves out those at the end that have their default
@@ -50,7 +50,7 @@ def differentiable(operator: Any, save: Save, differentiate: Differentiate) -> C
         if internals.transforms_are_active():
             _check_transforms(name, tensors, is_recorded)
         if is_recorded:
-            result = formula.apply(arguments, *tensors)
+            result = apply(arguments, *tensors)
             return list(result) if returns_list else result
         with internals.below_autograd():
             return operator(*arguments)

@@ -74,6 +74,7 @@ def step(
         if _repeat_step(tensors, *launch.settings, *state, y, slots, out_slots, seed):
             bump_versions(state if out is None else (*state, out))
             return y
+        del y
 
     check_is_tensor("v", v)
     if v.dim() not in (3, 4):
