@@ -30,7 +30,8 @@ def test_references_return_what_their_ops_return(mamba_ssm, causal_conv1d, dtype
     assert_same((module.ssd_chunk_scan_combined_ref(**ssd), module.mamba_chunk_scan(**ssd)), (want, want), bound)
 
     conv = conv_call("cpu", dtype, seqlen=2, initial_states=normal("cpu", dtype, 2, 12, 3), return_final_states=True)
-    assert_same(causal_conv1d.causal_conv1d_interface.causal_conv1d_ref(**conv), m3.causal_conv1d_fn(**conv), bound)
+    want = [x.to(dtype) for x in m3.causal_conv1d_reference(**conv)]
+    assert_same(causal_conv1d.causal_conv1d_interface.causal_conv1d_ref(**conv), want, bound)
 
 
 def test_the_inner_function_keeps_less_than_its_reference_by_default(mamba_ssm):

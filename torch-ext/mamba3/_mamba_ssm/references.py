@@ -1,4 +1,4 @@
-"""The `*_ref` functions of Mamba-1, Mamba-2 and the convolution: our float64 references, rounded as theirs are."""
+"""The `*_ref` functions of Mamba-1, Mamba-2 and the convolution, with the official dtypes of their results."""
 
 from typing import Any, Optional
 
@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from .._combined import mamba_inner_fn
-from .._conv import causal_conv1d_reference
+from .._conv.inputs import check_filter, check_sequences
+from .._conv.states import final_states
+from .._conv.torch_path import convolve
 from .._core.checks import arithmetic_dtype
 from .._mamba2 import mamba_chunk_scan_reference
 from .._selective import selective_scan_reference, selective_state_update_reference
@@ -99,14 +101,15 @@ def causal_conv1d_ref(
     final_states_out: Optional[Tensor] = None,
     activation: Optional[str] = None,
 ) -> Any:
-    """`causal_conv1d_fn`, token by token."""
-    if final_states_out is not None and not return_final_states:
-        raise ValueError("final_states_out: expected return_final_states=True as well")
-    signal, weight, bias, history = _wide(x, weight, bias, initial_states)
-    y, final = causal_conv1d_reference(signal, weight, bias, None, history, True, activation=activation)
+    """`causal_conv1d_fn` in plain PyTorch. Not token by token, because programs train on it."""
+    reach = check_filter(x, weight, bias, activation, 1)
+    history = None if initial_states is None else initial_states.to(x.dtype)
+    check_sequences(x, reach, None, None, history, return_final_states, final_states_out)
+    y = convolve(x, weight, bias, history, None, activation is not None, 1)
     if not return_final_states:
-        return y.to(x.dtype)
-    return y.to(x.dtype), final.to(x.dtype) if final_states_out is None else final_states_out.copy_(final)
+        return y
+    final = final_states(x, history, reach, None, None)
+    return y, final if final_states_out is None else final_states_out.copy_(final)
 
 
 def causal_conv1d_update_ref(
@@ -117,7 +120,7 @@ def causal_conv1d_update_ref(
     activation: Optional[str] = None,
     cache_seqlens: Optional[Tensor] = None,
 ) -> Tensor:
-    """`causal_conv1d_update`, token by token."""
+    """`causal_conv1d_update` in plain PyTorch."""
     tokens, length = x.unsqueeze(2) if x.dim() == 2 else x, conv_state.shape[2]
 
     def oldest_first(written: int) -> Tensor:
