@@ -189,7 +189,7 @@ def capture_graph(
             step(last)
         captured = capture_step(lambda: step(last), device, may_draw=True)
 
-    @torch.inference_mode()  # which may write to tensors that were made in either mode
+    @torch.no_grad()
     def run(new_input_ids: Tensor, new_position_ids: Tensor, seqlen: int) -> Tensor:
         for static, new in ((tokens, new_input_ids), (positions, new_position_ids)):
             static.copy_(new)
@@ -197,6 +197,6 @@ def capture_graph(
         if captured is None:
             return step(seqlen)
         captured.graph.replay()
-        return captured.output
+        return captured.output.clone()
 
-    return lambda new_input_ids, new_position_ids, seqlen: run(new_input_ids, new_position_ids, seqlen).clone()
+    return run

@@ -19,7 +19,7 @@ class RotaryEmbedding(nn.Module):
     def forward(self, x: Tensor, positions: Tensor) -> Tensor:
         """x is (B, S, heads, D), and `positions` (B, S) or (1, S)."""
         real, axis = arithmetic_dtype(x.dtype), -1 if self.interleaved else -2
-        frequencies = 1 / self.base ** (torch.arange(0, self.dim, 2, device=x.device, dtype=real) / self.dim)
+        frequencies = torch.logspace(0, 2 / self.dim - 1, self.dim // 2, self.base, device=x.device, dtype=real)
         angles = positions.to(real)[:, :, None, None] * frequencies
         cos, sin = angles.cos(), angles.sin()
         turning, rest = x.split([self.dim, x.shape[3] - self.dim], 3)
