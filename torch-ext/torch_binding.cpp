@@ -39,6 +39,8 @@
   "Tensor u, Tensor delta, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? z, Tensor? delta_bias, " \
   "Tensor? initial_state, bool delta_softplus"
 
+#define SELECTIVE_DOCUMENTS "Tensor? seq_idx=None, Tensor? cu_seqlens=None"
+
 STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, m) {
   m.def(
       "plan(str op, int batch, int seqlen, int? sequences, int nheads, int ngroups, int headdim, int d_state, "
@@ -54,8 +56,10 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, m) {
         ", int wanted, Tensor dy, Tensor? dangle, Tensor? dssm, Tensor? dk, Tensor? dv) -> Tensor[]");
   m.def("scan_prefill(" SCAN_ARGUMENTS
         ", Tensor(a!) angle, Tensor(b!) ssm, Tensor(c!) k, Tensor(d!) v, Tensor? slots, Tensor? has_state) -> Tensor");
-  m.def("selective_forward(" SELECTIVE_ARGUMENTS ", bool keep_checkpoints) -> (Tensor, Tensor, Tensor)");
-  m.def("selective_backward(" SELECTIVE_ARGUMENTS ", Tensor checkpoints, Tensor dy, Tensor? dlast) -> Tensor[]");
+  m.def("selective_forward(" SELECTIVE_ARGUMENTS ", bool keep_checkpoints, " SELECTIVE_DOCUMENTS
+        ") -> (Tensor, Tensor, Tensor)");
+  m.def("selective_backward(" SELECTIVE_ARGUMENTS ", Tensor checkpoints, Tensor dy, Tensor? dlast, " SELECTIVE_DOCUMENTS
+        ") -> Tensor[]");
   m.def(
       "selective_update(Tensor(a!) state, Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? z, "
       "Tensor? dt_bias, bool dt_softplus, Tensor? state_batch_indices) -> Tensor");
@@ -77,19 +81,19 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, m) {
   m.def("mix_streams_backward(Tensor dy, Tensor h, Tensor x, bool wants_dh, bool wants_dx) -> Tensor[]");
   m.def(
       "causal_conv(Tensor x, Tensor weight, Tensor? bias, Tensor? history, Tensor? seq_idx, bool silu, bool "
-      "channels_last) -> Tensor");
+      "channels_last, int dilation=1) -> Tensor");
   m.def(
       "causal_conv_backward(Tensor dy, Tensor x, Tensor weight, Tensor? bias, Tensor? history, Tensor? seq_idx, bool "
-      "silu, bool channels_last) -> Tensor[]");
+      "silu, bool channels_last, int dilation=1) -> Tensor[]");
   m.def(
       "causal_conv_update(Tensor x, Tensor(a!) state, Tensor weight, Tensor? bias, bool silu, Tensor? positions, "
-      "Tensor? slots) -> Tensor");
+      "Tensor? slots, int dilation=1) -> Tensor");
   m.def(
       "rms_norm(Tensor x, Tensor weight, Tensor? bias, Tensor? z, Tensor? residual, ScalarType? stream_dtype, int "
-      "true_size, float eps, bool norm_before_gate) -> Tensor[]");
+      "true_size, float eps, bool norm_before_gate, bool centered=False) -> Tensor[]");
   m.def(
       "rms_norm_backward(Tensor dy, Tensor? dsum, Tensor sum, Tensor weight, Tensor? bias, Tensor? z, bool "
-      "wants_dresidual, int true_size, float eps, bool norm_before_gate) -> Tensor[]");
+      "wants_dresidual, int true_size, float eps, bool norm_before_gate, bool centered=False) -> Tensor[]");
 }
 
 #if defined(CUDA_KERNEL)

@@ -1,4 +1,6 @@
-// The depthwise causal convolution of width W:  y[t] = activation(bias + sum over k of weight[W - 1 - k] x[t - k]).
+// The depthwise causal convolution of width W and dilation d:
+//
+//   y[t] = activation(bias + sum over k of weight[W - 1 - k] x[t - k d])
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -8,32 +10,33 @@
 
 namespace mamba3::conv {
 
-constexpr int kMaxWidth = 4;
+constexpr int kUsualWidth = 4, kMaxWidth = 8;
+static_assert(kMaxWidth < PartialSums::kMaxPlanes);
 
 // Both float32 or both of the type of x, with any strides.
 struct Filter {
   View<2> weight;  // (C, W)
   View<1> bias;    // (C,)
-  int width;
+  int width, dilation;
   bool silu;
 };
 
-// Tokens and the W - 1 that came before them, which may be absent.
+// Tokens and the (W - 1) d that came before them, which may be absent.
 struct Signal {
   View<3> tokens;   // (B, C, L)
-  View<3> history;  // (B, C, W - 1)
+  View<3> history;  // (B, C, (W - 1) d)
 };
 
-// All signals have one type. Unless `channels_last`, their tokens are dense.
+// All signals have one type. Unless `channels_last`, their tokens are dense and there is no dilation.
 struct Params {
   int64_t batch, channels;
   int seqlen;
   bool channels_last;
   Filter filter;
-  View<2> seq_idx;  // (B, L)
+  View<2> seq_idx;  // (B, L). With a dilation, no two documents of a row may share a number
   Signal x, y;      // the backward reads the gradient of y here
   Signal dx;
-  PartialSums sums;  // of the gradients of the weight k tokens back in plane k, and of the bias in plane kMaxWidth
+  PartialSums sums;  // of the gradients of the weight k taps back in plane k, and of the bias in plane W
 };
 
 int64_t count_parts(const Params& params, int sm_count);

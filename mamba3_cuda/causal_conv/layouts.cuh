@@ -8,8 +8,6 @@
 
 namespace mamba3::conv {
 
-constexpr int kHalo = kMaxWidth - 1;
-
 // A warp takes `steps` steps along one of the `spans` of a row.
 struct Schedule {
   int steps, spans;
@@ -17,22 +15,48 @@ struct Schedule {
   int64_t groups;  // of channels, one to a warp
 };
 
+// A dilation of d never mixes tokens of different phases, so a row is d lines, each with a plain convolution.
+template <bool kDilated>
 struct Place {
   int64_t row, channel, part;
-  int token;  // the tile's first
+  int token;  // the tile's first, counted along the line
+  int phase = 0, tokens_of_phase = 0;
+
+  __device__ __forceinline__ int length(const Params& params) const {
+    return kDilated ? tokens_of_phase : params.seqlen;
+  }
+
+  // Where a token of the line lies in the row.
+  __device__ __forceinline__ auto position(const Params& params, int index) const {
+    if constexpr (kDilated) {
+      return phase + int64_t{index} * params.filter.dilation;
+    } else {
+      return index;
+    }
+  }
+
+  template <class T>
+  __device__ __forceinline__ T* address(const Params& params, const View<3>& view, int index) const {
+    return view.at<T>(row, channel, position(params, index));
+  }
+
+  static __device__ __forceinline__ int64_t stride(const Params& params, const View<3>& view) {
+    return kDilated ? view.stride[2] * params.filter.dilation : view.stride[2];
+  }
 };
 
 // Calls `visit(i, address)` for each token at.token + i, with i in [kBegin, kEnd), that the signal has.
-template <class T, int kBegin, int kEnd, class Visit>
-__device__ __forceinline__ void for_existing(const Params& params, const Signal& signal, const Place& at, Visit visit) {
+template <class T, int kBegin, int kEnd, bool kDilated, class Visit>
+__device__ __forceinline__ void for_existing(const Params& params, const Signal& signal, const Place<kDilated>& at,
+                                             Visit visit) {
   const auto walk = [&](const View<3>& view, int first, unsigned length) {
-    T* address = view.at<T>(at.row, at.channel, first + kBegin);
+    T* address = at.template address<T>(params, view, first + kBegin);
 #pragma unroll
-    for (int i = kBegin; i < kEnd; ++i, address += view.stride[2]) {
+    for (int i = kBegin; i < kEnd; ++i, address += at.stride(params, view)) {
       if (static_cast<unsigned>(first + i) < length) visit(i, address);
     }
   };
-  walk(signal.tokens, at.token, params.seqlen);
+  walk(signal.tokens, at.token, at.length(params));
   const int before = params.filter.width - 1;
   if (signal.history && at.token + kBegin < 0) [[unlikely]] {
     walk(signal.history, at.token + before, before);
@@ -40,16 +64,25 @@ __device__ __forceinline__ void for_existing(const Params& params, const Signal&
 }
 
 // Lanes run along the channels. With packs of 1, any strides will do.
-template <class Element, int kPack>
+template <class Element, int kPack, int kTaps = kUsualWidth, bool kDilated = false>
 struct ChannelsLast {
   using T = Element;
+  using Place = conv::Place<kDilated>;
+  static constexpr bool kIsUsual = kTaps == kUsualWidth && !kDilated;
+  static constexpr int kWidth = kTaps;
   static constexpr int kChannels = kPack, kTokens = 8;
   static constexpr int kWarpChannels = 32 * kChannels, kWarpTokens = kTokens;
 
   static __device__ __forceinline__ Place place(const Params& params, const Schedule& schedule, unsigned warp) {
     const unsigned groups = schedule.groups, part = warp / groups;
-    return {part / schedule.spans, (int64_t{warp % groups} * 32 + threadIdx.x % 32) * kChannels, part,
-            static_cast<int>(part % schedule.spans) * schedule.steps * kWarpTokens - schedule.lead};
+    Place at{part / schedule.spans, (int64_t{warp % groups} * 32 + threadIdx.x % 32) * kChannels, part,
+             static_cast<int>(part % schedule.spans) * schedule.steps * kWarpTokens - schedule.lead};
+    if constexpr (kDilated) {
+      const unsigned line = at.row, dilation = params.filter.dilation;
+      at.row = line / dilation, at.phase = line % dilation;
+      at.tokens_of_phase = (params.seqlen + dilation - 1 - at.phase) / dilation;
+    }
+    return at;
   }
 
   // Returns whether this thread holds the total.
@@ -59,13 +92,14 @@ struct ChannelsLast {
   class Reader {
    public:
     __device__ __forceinline__ Reader(const Params& params, const Signal& signal, const Place& at) {
-      if (at.token >= kBefore && at.token + kTokens + kAfter <= params.seqlen) [[likely]] {
-        const T* from = signal.tokens.at<T>(at.row, at.channel, at.token - kBefore);
+      if (at.token >= kBefore && at.token + kTokens + kAfter <= at.length(params)) [[likely]] {
+        const T* from = at.template address<T>(params, signal.tokens, at.token - kBefore);
 #pragma unroll
-        for (int i = 0; i < kRows; ++i, from += signal.tokens.stride[2]) rows_[i] = Row::load(from);
+        for (int i = 0; i < kRows; ++i, from += at.stride(params, signal.tokens)) rows_[i] = Row::load(from);
         // Rows this narrow leave too few bytes in flight, so the lanes share out a prefetch of the next tile.
         const int ahead = at.token + kTokens + kAfter + threadIdx.x % kTokens;
-        if (sizeof(Row) < 8 && ahead < params.seqlen) ptx::prefetch(signal.tokens.at<T>(at.row, at.channel, ahead));
+        if (sizeof(Row) < 8 && ahead < at.length(params))
+          ptx::prefetch(at.template address<T>(params, signal.tokens, ahead));
         return;
       }
       for_existing<T, -kBefore, kTokens + kAfter>(params, signal, at,
@@ -90,10 +124,10 @@ struct ChannelsLast {
     }
 
     __device__ __forceinline__ void store(const Params& params, const Signal& signal, const Place& at) const {
-      if (at.token >= 0 && at.token + kTokens <= params.seqlen) [[likely]] {
-        T* to = signal.tokens.at<T>(at.row, at.channel, at.token);
+      if (at.token >= 0 && at.token + kTokens <= at.length(params)) [[likely]] {
+        T* to = at.template address<T>(params, signal.tokens, at.token);
 #pragma unroll
-        for (int i = 0; i < kTokens; ++i, to += signal.tokens.stride[2]) rows_[i].store(to);
+        for (int i = 0; i < kTokens; ++i, to += at.stride(params, signal.tokens)) rows_[i].store(to);
         return;
       }
       for_existing<T, 0, kTokens>(params, signal, at, [&](int i, T* to) { rows_[i].store(to); });
@@ -106,9 +140,12 @@ struct ChannelsLast {
 
 // Lanes run along the tokens of one channel. Tiles start where the output is aligned, so that rows of an odd length
 // move in packs too.
-template <class Element>
+template <class Element, int kTaps = kUsualWidth>
 struct ChannelsFirst {
   using T = Element;
+  using Place = conv::Place<false>;
+  static constexpr bool kIsUsual = kTaps == kUsualWidth;
+  static constexpr int kWidth = kTaps;
   static constexpr int kChannels = 1, kTokens = 16 / sizeof(T);
   static constexpr int kWarpChannels = 1, kWarpTokens = 32 * kTokens;
 
@@ -141,9 +178,11 @@ struct ChannelsFirst {
       const bool inside =
           at.token >= (kBefore ? kEdge : 0) && at.token + kTokens + (kAfter ? kEdge : 0) <= params.seqlen;
       if (inside && past_alignment(from) == 0) [[likely]] {
-        if (kBefore) before_ = before_.load(from - kEdge);
+#pragma unroll
+        for (int i = 0; i < (kBefore ? kEdge : 0); i += kQuad) before_[i / kQuad] = Quad::load(from - kEdge + i);
         own_ = own_.load(from);
-        if (kAfter) after_ = after_.load(from + kTokens);
+#pragma unroll
+        for (int i = 0; i < (kAfter ? kEdge : 0); i += kQuad) after_[i / kQuad] = Quad::load(from + kTokens + i);
         return;
       }
       T elements[kEdge + kTokens + kEdge] = {};
@@ -155,13 +194,15 @@ struct ChannelsFirst {
     }
 
     __device__ __forceinline__ float operator()(int token, int) const {
-      return token < 0 ? before_[kEdge + token] : token < kTokens ? own_[token] : after_[token - kTokens];
+      const auto of = [](const Quad* quads, int i) { return quads[i / kQuad][i % kQuad]; };
+      return token < 0 ? of(before_, kEdge + token) : token < kTokens ? own_[token] : of(after_, token - kTokens);
     }
 
    private:
-    static constexpr int kEdge = 4;
+    static constexpr int kEdge = kWidth, kQuad = 4;
+    using Quad = Pack<T, kQuad>;
 
-    Pack<T, kEdge> before_, after_;
+    Quad before_[kEdge / kQuad], after_[kEdge / kQuad];
     Pack<T, kTokens> own_;
   };
 

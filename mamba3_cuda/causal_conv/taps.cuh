@@ -6,9 +6,9 @@
 
 namespace mamba3::conv {
 
-template <class T, int kChannels>
+template <class T, int kChannels, int kWidth>
 struct Taps {
-  float back[kChannels][kMaxWidth];  // the weight of the token that many places back; meaningless beyond the width
+  float back[kChannels][kWidth];  // the weight of the token that many places back; meaningless beyond the width
   float bias[kChannels];
 
   __device__ __forceinline__ Taps(const Filter& filter, int64_t channel) {
@@ -19,7 +19,7 @@ struct Taps {
   template <class Stored>
   __device__ __forceinline__ void load(const Filter& filter, int64_t channel) {
 #pragma unroll
-    for (int k = 0; k < kMaxWidth; ++k) {
+    for (int k = 0; k < kWidth; ++k) {
       const Stored* weights = filter.weight.at<Stored>(channel, max(filter.width - 1 - k, 0));
 #pragma unroll
       for (int c = 0; c < kChannels; ++c) back[c][k] = static_cast<float>(weights[c * filter.weight.stride[0]]);

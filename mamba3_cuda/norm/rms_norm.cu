@@ -4,6 +4,8 @@
 //
 // s is x, x + residual or x silu(z). The backward finds the root again, which is cheaper than having stored it. Its
 // teams stay on one group and stride over the tokens, with the parameters' gradients in shared memory.
+//
+// LayerNorm first takes the mean from s, in a sum of its own so that no digits cancel, and later that of dn from dn.
 #include "norm/rms_norm.h"
 
 #include <algorithm>
@@ -190,9 +192,35 @@ class RunningSums {
   int plane_;
 };
 
+// The mean of s over the group, and what is left of s without it. The zeros that fill the last pack stay zeros.
+template <bool kCentered>
+class Centering {
+ public:
+  template <class Value>
+  __device__ __forceinline__ Centering(Value s, const Params& params, const Member& me, int side) {
+    if constexpr (kCentered) {
+      float sum[1] = {};
+#pragma unroll
+      for (int i = 0; i < kOwn; ++i) sum[0] += s(i);
+      me.sum_over_team(sum, side);
+      mean_ = __fdividef(sum[0], params.true_size);
+#pragma unroll
+      for (int p = 0; p < kPacks; ++p) real_ += min(max(static_cast<int>(params.true_size) - me.channel(p), 0), kPack);
+    }
+  }
+
+  __device__ __forceinline__ float operator()(float s, int i) const {
+    return !kCentered ? s : i < real_ ? s - mean_ : 0.f;
+  }
+
+ private:
+  float mean_ = 0;
+  int real_ = 0;  // a thread's channels ascend, so those that exist are its first
+};
+
 enum class Gate { kNone, kBefore, kAfter };  // the norm
 
-template <class T, class Stream, Gate kGate>
+template <class T, class Stream, Gate kGate, bool kCentered>
 __global__ void __launch_bounds__(kMaxThreads) norm_forward(const __grid_constant__ WithTeams<ForwardParams> params) {
   const Member me(params);
   const int64_t token = me.team_index;
@@ -204,10 +232,16 @@ __global__ void __launch_bounds__(kMaxThreads) norm_forward(const __grid_constan
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) {
     values[i] = kGate == Gate::kNone ? x[i] + residual[i] : kGate == Gate::kBefore ? x[i] * silu(z[i]) : x[i];
-    squares[0] = fmaf(values[i], values[i], squares[0]);
+    if (!kCentered) squares[0] = fmaf(values[i], values[i], squares[0]);
   }
   const auto current = [&](int i) { return values[i]; };
   if (kGate == Gate::kNone && exists && params.sum) store<Stream>(current, params.sum, me, token);
+  if constexpr (kCentered) {
+    const Centering<true> center(current, params, me, 1);
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i)
+      values[i] = center(values[i], i), squares[0] = fmaf(values[i], values[i], squares[0]);
+  }
   me.sum_over_team(squares, 0);
   if (!exists) return;
 
@@ -222,7 +256,7 @@ __global__ void __launch_bounds__(kMaxThreads) norm_forward(const __grid_constan
   store<T>(current, params.y, me, token);
 }
 
-template <class T, class Stream, Gate kGate>
+template <class T, class Stream, Gate kGate, bool kCentered>
 __global__ void __launch_bounds__(kMaxThreads) norm_backward(const __grid_constant__ WithTeams<BackwardParams> params) {
   Member me(params);
   const int64_t parts = params.sums.parts;
@@ -242,16 +276,19 @@ __global__ void __launch_bounds__(kMaxThreads) norm_backward(const __grid_consta
       prefetch<Stream>(params.sum, me, token + parts), prefetch<T>(params.y, me, token + parts);
       if (kGate != Gate::kNone) prefetch<T>(params.z, me, token + parts);
     }
-    const auto s = [&](int i) { return kGate == Gate::kBefore ? x[i] * silu(z[i]) : x[i]; };
+    const auto uncentered = [&](int i) { return kGate == Gate::kBefore ? x[i] * silu(z[i]) : x[i]; };
+    const Centering<kCentered> center(uncentered, params, me, side);
+    const auto s = [&](int i) { return center(uncentered(i), i); };
     const auto daffine = [&](int i) { return kGate == Gate::kAfter ? dy[i] * silu(z[i]) : dy[i]; };
 
-    float values[kOwn], sums[2] = {};
+    float values[kOwn], sums[2 + kCentered] = {};
     load_parameter<T>(values, params.weight, me);
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
       values[i] *= daffine(i);  // dn
       sums[0] = fmaf(s(i), s(i), sums[0]);
       sums[1] = fmaf(s(i), values[i], sums[1]);
+      if constexpr (kCentered) sums[2] += values[i];
     }
     if (params.bias) dbias.add(daffine);
     me.sum_over_team(sums, side);
@@ -260,6 +297,10 @@ __global__ void __launch_bounds__(kMaxThreads) norm_backward(const __grid_consta
 
     const float scale = rsqrtf(__fdividef(sums[0], params.true_size) + params.eps);
     const float overlap = __fdividef(sums[1] * scale, params.true_size);
+    if constexpr (kCentered) {
+#pragma unroll
+      for (float& dn : values) dn -= __fdividef(sums[2], params.true_size);
+    }
     dweight.add([&](int i) { return daffine(i) * (s(i) * scale); });
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) values[i] = (values[i] - s(i) * scale * overlap) * scale;  // ds
@@ -274,7 +315,7 @@ __global__ void __launch_bounds__(kMaxThreads) norm_backward(const __grid_consta
     } else {
       store<T>([&](int i) { return values[i]; }, params.dx, me, token);
 #pragma unroll
-      for (int i = 0; i < kOwn; ++i) values[i] = x[i] * scale;
+      for (int i = 0; i < kOwn; ++i) values[i] = s(i) * scale;
       scale_and_shift<T>(values, params, me);
       store<T>([&](int i) { return values[i] * dy[i] * silu_slope(z[i]); }, params.dz, me, token);
     }
@@ -286,11 +327,13 @@ __global__ void __launch_bounds__(kMaxThreads) norm_backward(const __grid_consta
 }
 
 template <class KernelParams, class T, class Stream, Gate kGate>
-const void* instance() {
+const void* instance(bool centered) {
   if constexpr (std::is_same_v<KernelParams, ForwardParams>) {
-    return reinterpret_cast<const void*>(norm_forward<T, Stream, kGate>);
+    return reinterpret_cast<const void*>(centered ? norm_forward<T, Stream, kGate, true>
+                                                  : norm_forward<T, Stream, kGate, false>);
   } else {
-    return reinterpret_cast<const void*>(norm_backward<T, Stream, kGate>);
+    return reinterpret_cast<const void*>(centered ? norm_backward<T, Stream, kGate, true>
+                                                  : norm_backward<T, Stream, kGate, false>);
   }
 }
 
@@ -298,10 +341,11 @@ template <class KernelParams>
 cudaError_t launch_teams(const KernelParams& params, int64_t teams_per_group, int shared_floats_per_thread,
                          bool prefetches, cudaStream_t stream) {
   const void* kernel = kernel_for(params.y.element, [&]<class T>(T) {
-    if (params.z && params.norm_before_gate) return instance<KernelParams, T, T, Gate::kAfter>();
-    if (params.z) return instance<KernelParams, T, T, Gate::kBefore>();
-    if (params.sum && params.sum.element == Element::kFloat32) return instance<KernelParams, T, float, Gate::kNone>();
-    return instance<KernelParams, T, T, Gate::kNone>();
+    if (params.z && params.norm_before_gate) return instance<KernelParams, T, T, Gate::kAfter>(params.centered);
+    if (params.z) return instance<KernelParams, T, T, Gate::kBefore>(params.centered);
+    if (params.sum && params.sum.element == Element::kFloat32)
+      return instance<KernelParams, T, float, Gate::kNone>(params.centered);
+    return instance<KernelParams, T, T, Gate::kNone>(params.centered);
   });
   const int team = team_size(params), threads = team > 32 ? team : kSharedBlock;
   const int64_t teams = teams_per_group * params.groups;

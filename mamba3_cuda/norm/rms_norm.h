@@ -1,4 +1,4 @@
-// RMSNorm over groups of channels, with a residual added first or a SiLU gate on either side.
+// RMSNorm and LayerNorm over groups of channels, with a residual added first or a SiLU gate on either side.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -22,6 +22,7 @@ struct Params {
   int groups, group_size;
   float true_size, eps;  // the former leaves out the zeros that fill the last pack
   bool norm_before_gate;
+  bool centered;        // LayerNorm
   Groups weight, bias;  // one token. Both float32, or both of y's type
   Groups z, y;          // the backward reads the gradient of y here
 };

@@ -8,7 +8,7 @@
 namespace mamba3 {
 
 struct PartialSums {
-  static constexpr int kMaxPlanes = 5;
+  static constexpr int kMaxPlanes = 9;
 
   float* data;  // (parts, planes, columns)
   int64_t parts, columns;

@@ -11,6 +11,7 @@ struct Params {
   View<2> A;
   Side sides[2];
   Arranged out;
+  bool has_bounds;
   unsigned side_blocks, steps, tiles, groups, group_strips;
 };
 
@@ -33,11 +34,14 @@ __global__ void __launch_bounds__(kThreads) arrange(const __grid_constant__ Para
   const int side = threadIdx.x / kTile, place = threadIdx.x % kTile;
   const int64_t token =
       int64_t{tile % p.tiles} * kTile + place / 4 % kRuns * kRun + place / (4 * kRuns) * 4 + place % 4;
+  // With bounds the batch is 1.
+  const bool exists =
+      token < p.shape.length && !(p.has_bounds && p.out.marks[tile % p.tiles].sets.outside >> token % kTile & 1);
   float values[kStateStep];
 #pragma unroll
   for (int i = 0; i < kStateStep; ++i) {
     const int n = first_state + i;
-    const bool live = n < p.shape.d_state && token < p.shape.length;
+    const bool live = n < p.shape.d_state && exists;
     values[i] = live ? read_or(1.f, p.sides[side].varying, row / p.groups, row % p.groups, n, token) : 0.f;
   }
 #pragma unroll
@@ -48,12 +52,15 @@ __global__ void __launch_bounds__(kThreads) arrange(const __grid_constant__ Para
 
 }  // namespace
 
-cudaError_t launch_arrange(const Shape& s, const Inputs& in, const Arranged& arranged, cudaStream_t stream) {
+cudaError_t launch_arrange(const Shape& s, const Inputs& in, const Packing& packing, const Arranged& arranged,
+                           cudaStream_t stream) {
+  if (packing) MAMBA3_TRY(launch_marks(s, packing, arranged.marks, stream));
   const int64_t steps = s.padded_states() / kStateStep, side_blocks = s.batch * s.groups * s.tiles() * steps;
   const Params params{.shape = s,
                       .A = in.A,
                       .sides = {in.B, in.C},
                       .out = arranged,
+                      .has_bounds = static_cast<bool>(packing.cu_seqlens),
                       .side_blocks = static_cast<unsigned>(side_blocks),
                       .steps = static_cast<unsigned>(steps),
                       .tiles = static_cast<unsigned>(s.tiles()),

@@ -5,6 +5,8 @@
 //   over the state, in registers:         ddt_t = sum w_t A         d(dt u)_t = sum g_t B_t
 //   over tokens:                          dA = sum w_t dt_t
 //   over channels:                        dB_t = sum g_t dt_t u_t   dC_t = sum dy_t h_t
+//
+// Where a document starts, a is 0. That parts finite values only, but a NaN would reach dA in any case.
 #include "common/launch.h"
 #include "reduce/sum_parts.h"
 #include "selective_scan/summary.cuh"
@@ -69,12 +71,13 @@ struct Tokens {
   float rate, run_decay;
 };
 
-template <bool kConstant, class T>
+template <bool kConstant, bool kMarked, class T>
 __device__ __forceinline__ void run_states(Tokens& x, Shared<T>& s, const Stage& stage, float* carried, int first,
-                                           const Params& p, const Strip& strip) {
+                                           const Params& p, const Strip& strip, const Marks& marks) {
+  const View<3>&initial = p.call.in.initial_state, &dlast = p.call.dlast_state;
 #pragma unroll 1
   for (int i = 0; i < kStateStep; ++i) {
-    Run B, C, h, g;
+    Run B, C, h, g = {};
     const float next_rate = stage.next_rates[i][own_channel()];
     read_side(B, stage.sides[i][0]);
     read_side(C, stage.sides[i][1]);
@@ -84,15 +87,24 @@ __device__ __forceinline__ void run_states(Tokens& x, Shared<T>& s, const Stage&
       for_tokens([&](int t) { B[t] *= own_B, C[t] *= own_C; });
     }
 
-    const Chain chain(x.run_decay);
+    const Chain chain(kMarked && marks.has_start() ? 0.f : x.run_decay);
+    if constexpr (kMarked) {
+      for_tokens([&](int t) { h[t] = x.drive[t] * B[t]; });
+      marks.for_opening(initial, p.counts, strip, first + i,
+                        [&](int t, Cell cell) { h[t] = fmaf(x.decay[t], cell.of(initial), h[t]); });
+      for_tokens([&](int t) { x.decay[t] = marks.starts(t) ? 0.f : x.decay[t], g[t] = x.dy[t] * C[t]; });
+      marks.for_closing(dlast, p.counts, strip, first + i, [&](int t, Cell cell) { g[t] += cell.of(dlast); });
+    }
     float leaving, returning;
     for_tokens([&](int t) {
-      h[t] = x.drive[t] * B[t];
+      if (!kMarked) h[t] = x.drive[t] * B[t];
       leaving = t == 0 ? h[t] : fmaf(x.decay[t], leaving, h[t]);
     });
     const float entering = chain.link<false>(stage.checkpoints[i][own_channel()], leaving);
-    for_tokens_reversed(
-        [&](int t) { returning = t == kRun - 1 ? x.dy[t] * C[t] : fmaf(x.decay[t + 1], returning, x.dy[t] * C[t]); });
+    for_tokens_reversed([&](int t) {
+      const float direct = kMarked ? g[t] : x.dy[t] * C[t];
+      returning = t == kRun - 1 ? direct : fmaf(x.decay[t + 1], returning, direct);
+    });
     returning *= x.decay[0];
     float* boundary = carried + (first + i) * kStrip + own_channel();
     float later = chain.link<true>(Chain::take<true>(boundary), returning);
@@ -107,7 +119,7 @@ __device__ __forceinline__ void run_states(Tokens& x, Shared<T>& s, const Stage&
 
     float dA = 0;
     for_tokens_reversed([&](int t) {
-      g[t] = fmaf(x.dy[t], C[t], later);
+      g[t] = kMarked ? g[t] + later : fmaf(x.dy[t], C[t], later);
       later = x.decay[t] * g[t];
       x.decay[t] = ptx::exp2(x.dt[t] * next_rate);
       const float w = later * before(t);
@@ -115,6 +127,14 @@ __device__ __forceinline__ void run_states(Tokens& x, Shared<T>& s, const Stage&
       x.ddt[t] = fmaf(w, x.rate, x.ddt[t]);
       x.ddrive[t] = fmaf(g[t], B[t], x.ddrive[t]);
     });
+    if constexpr (kMarked) {
+      marks.for_opening(initial, p.counts, strip, first + i, [&](int t, Cell cell) {
+        const float dinitial = ptx::exp2(x.dt[t] * x.rate) * g[t], w = dinitial * cell.of(initial);
+        cell.of(p.call.gradients.initial_state) = dinitial;
+        dA = fmaf(w, x.dt[t], dA);
+        x.ddt[t] = fmaf(w, x.rate, x.ddt[t]);
+      });
+    }
     x.rate = next_rate;
     x.run_decay = ptx::exp2(x.elapsed * next_rate);
     s.side_terms[i][1][threadIdx.x] = dC_quad;
@@ -150,9 +170,9 @@ struct StageSource {
 };
 
 // All the states of a tile, whose first stage is in stages[0].
-template <bool kConstant, class T>
+template <bool kConstant, bool kMarked, class T>
 __device__ __forceinline__ void run_stages(Tokens& x, Shared<T>& s, float* carried, const Params& p, int tile,
-                                           StageSource source) {
+                                           StageSource source, const Marks& marks) {
   const auto& [strip, slice, piece] = s.job;
   const Counts& c = p.counts;
   // After each stage, a warp collects dB and dC for one of its states, and a thread dA for one state of its channel.
@@ -172,7 +192,7 @@ __device__ __forceinline__ void run_stages(Tokens& x, Shared<T>& s, float* carri
     const int turn = first / kStateStep % 2;
     const bool has_next = first + kStateStep < c.states;
     if (has_next) source.load_next(s.stages[turn ^ 1]);
-    run_states<kConstant>(x, s, s.stages[turn], carried, first, p, strip);
+    run_states<kConstant, kMarked>(x, s, s.stages[turn], carried, first, p, strip, marks);
     ptx::wait_for_copies();
     __syncthreads();
 
@@ -181,6 +201,7 @@ __device__ __forceinline__ void run_stages(Tokens& x, Shared<T>& s, float* carri
 #pragma unroll
     for (int plane = 0; plane < (kConstant ? kParameters : 1); ++plane) {
       const float sum = collect_runs(s.state_terms[plane][own_run()]);
+      if (kMarked && plane >= p.states.planes) break;
       if (first < own_states) accumulate(state_total + plane * p.states.columns + first, sum, is_first_tile);
     }
     if (has_next) __syncthreads();
@@ -219,7 +240,7 @@ __device__ __forceinline__ void finish_tokens(Tokens& x, Shared<T>& s, const Par
   }
 }
 
-template <class T>
+template <bool kDocuments, class T>
 __device__ __forceinline__ void run_strip(Shared<T>& s, const Params& p) {
   const Strip& strip = s.job.strip;
   const int& piece = s.job.piece;
@@ -229,8 +250,9 @@ __device__ __forceinline__ void run_strip(Shared<T>& s, const Params& p) {
   Own& own = s.own[threadIdx.x];
   own = {strip.own(0.f, in.delta_bias), strip.own(0.f, in.D), p.arranged.rates[strip.rates(c) + own_channel()], 0, 0};
 
-  strip.load_state(carried, p.call.dlast_state, c);
-  p.summaries.advance<true>(carried, c, strip, p.arranged.rates, piece);
+  const bool has_states = rows_have_states<kDocuments>(p.call.packing);
+  strip.load_state(carried, has_states ? p.call.dlast_state : View<3>{}, c);
+  p.summaries.advance<true, kDocuments>(carried, c, strip, p.arranged.rates, piece);
   for (int tile = c.last_tile(piece); tile >= c.first_tile(piece); --tile) {
     const Window window(c, strip, tile);
     StageSource source(p, strip, tile);
@@ -241,10 +263,19 @@ __device__ __forceinline__ void run_strip(Shared<T>& s, const Params& p) {
       for_roles(order, 0, kRoles, [&](int role) { Tile<T>::prefetch(order, p.wide[role], {c, strip, tile - 1}); });
       ptx::prefetch(p.call.checkpoints + strip.checkpoints(c, tile - 1) + threadIdx.x);
     });
+    const Marks marks = marks_of<kDocuments>(p.arranged, c, strip, tile);
     ptx::wait_for_copies();
     __syncthreads();
 
     Tokens x;
+    if (marks.has_outside()) {  // in the tiles, since finish_tokens reads them again
+#pragma unroll 1
+      for (int role = 0; role < kRoles; ++role) {
+        s.tiles[role].read(x.y, p.wide[role]);
+        marks.clear_outside(x.y);
+        s.tiles[role].write(x.y, p.wide[role]);
+      }
+    }
     s.tiles[kDelta].read(x.dt, p.wide[kDelta]);
     s.tiles[kU].read(x.drive, p.wide[kU]);
     s.tiles[kDy].read(x.dy, p.wide[kDy]);
@@ -261,10 +292,10 @@ __device__ __forceinline__ void run_strip(Shared<T>& s, const Params& p) {
       x.y[t] = x.ddt[t] = x.ddrive[t] = 0;
     });
 
-    if (in.B.constant || in.C.constant) {
-      run_stages<true>(x, s, carried, p, tile, source);
+    if (in.B.constant || in.C.constant || marks.any()) {
+      run_stages<true, kDocuments>(x, s, carried, p, tile, source, marks);
     } else {
-      run_stages<false>(x, s, carried, p, tile, source);
+      run_stages<false, false>(x, s, carried, p, tile, source, marks);
     }
     finish_tokens(x, s, p, window.tokens);
     __syncthreads();
@@ -274,14 +305,14 @@ __device__ __forceinline__ void run_strip(Shared<T>& s, const Params& p) {
     __syncthreads();
   }
 
-  if (piece == 0) strip.store_state(p.call.gradients.initial_state, carried, c);
+  if (has_states && piece == 0) strip.store_state(p.call.gradients.initial_state, carried, c);
   const float sum = deal_sums({own.dskip, own.dbias}, kWarpChannels);
   if (own_channel() < strip.channels && own_run() < 2) {
     *p.channels.at(strip.batch * c.pieces + piece, own_run(), strip.first_channel + own_channel()) = sum;
   }
 }
 
-template <class T>
+template <class T, bool kDocuments>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSM) scan_backward(const __grid_constant__ Params p) {
   Shared<T>& s = *reinterpret_cast<Shared<T>*>(shared);
   const Counts& c = p.counts;
@@ -292,7 +323,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSM) scan_backward(const __
       s.job = {Strip(c, rest / c.pieces, index), block % p.slices, rest % c.pieces};
     }
     __syncthreads();
-    run_strip(s, p);
+    run_strip<kDocuments>(s, p);
   }
 }
 
@@ -356,10 +387,12 @@ cudaError_t launch_backward(const BackwardParams& call, int sm_count, float* wor
   int shared_bytes = s.padded_states() * kStrip * sizeof(float);
   const void* kernel = kernel_for(call.in.u.element, [&]<class T>(T) {
     shared_bytes += sizeof(Shared<T>);
-    return scan_backward<T>;
+    return call.packing ? scan_backward<T, true> : scan_backward<T, false>;
   });
-  MAMBA3_TRY(launch_arrange(s, call.in, p.arranged, stream));
-  MAMBA3_TRY(launch_summaries({s, p.counts, call.in, call.dy, call.softplus, true, p.arranged, p.summaries}, stream));
+  MAMBA3_TRY(launch_arrange(s, call.in, call.packing, p.arranged, stream));
+  MAMBA3_TRY(launch_summaries({s, p.counts, call.in, call.dy, call.dlast_state, static_cast<bool>(call.packing),
+                               call.softplus, true, p.arranged, p.summaries},
+                              stream));
   MAMBA3_TRY(launch(kernel, {s.batch * s.groups * p.counts.pieces * p.slices, kThreads, shared_bytes}, p, stream));
   for (const PartialSums& sums : {p.sides, p.states, p.channels}) MAMBA3_TRY(launch_sum_parts(sums, stream));
   return cudaSuccess;

@@ -110,7 +110,52 @@ __device__ __forceinline__ void run_states(Tokens& x, const Stage& stage, float*
   for_tokens(finish);
 }
 
-template <class T>
+// For a tile with marks, and for constant sides beside documents. Where a document starts, the state is dropped and not
+// multiplied by zero, so no NaN crosses.
+__device__ __forceinline__ void run_marked_states(Tokens& x, const Stage& stage, float* carried, int first, int count,
+                                                  const Params& p, const Strip& strip, const Marks& marks) {
+  const Inputs& in = p.call.in;
+#pragma unroll 1
+  for (int i = 0; i < count; ++i) {
+    const int n = first + i;
+    const float rate = stage.rates[i][own_channel()];
+    Run decay, h, C;
+    read_side(h, stage.sides[i][0]);
+    read_side(C, stage.sides[i][1]);
+    if (in.B.constant || in.C.constant) {
+      const float own_B = strip.own(1.f, in.B.constant, n), own_C = strip.own(1.f, in.C.constant, n);
+      for_tokens([&](int t) { h[t] *= own_B, C[t] *= own_C; });
+    }
+    for_tokens([&](int t) { decay[t] = ptx::exp2(x.dt[t] * rate), h[t] *= x.drive[t]; });
+    marks.for_opening(in.initial_state, p.counts, strip, n,
+                      [&](int t, Cell cell) { h[t] = fmaf(decay[t], cell.of(in.initial_state), h[t]); });
+    const auto after = [&](int t, float before) { return marks.starts(t) ? h[t] : fmaf(decay[t], before, h[t]); };
+
+    float from_zero = h[0];
+    for_tokens([&](int t) { from_zero = t == 0 ? from_zero : after(t, from_zero); });
+    const float run_decay = ptx::exp2(x.elapsed * rate);
+    const auto leaving = [&](float entering) {
+      return marks.has_start() ? from_zero : fmaf(run_decay, entering, from_zero);
+    };
+    float* boundary = carried + n * kStrip + own_channel();
+    float entering = Chain::take<false>(boundary);
+#pragma unroll
+    for (int run = 1; run < kRuns; ++run) {
+      const float handed = of_run(leaving(entering), run - 1);
+      entering = own_run() == run ? handed : entering;
+    }
+    if (own_run() == kRuns - 1) *boundary = leaving(entering);
+
+    for_tokens([&](int t) {
+      h[t] = after(t, t == 0 ? entering : h[t - 1]);
+      x.y[t] = fmaf(C[t], h[t], x.y[t]);
+    });
+    marks.for_closing(p.call.last_state, p.counts, strip, n,
+                      [&](int t, Cell cell) { cell.of(p.call.last_state) = h[t]; });
+  }
+}
+
+template <class T, bool kDocuments>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSM) scan_forward(const __grid_constant__ Params p) {
   Shared<T>& s = *reinterpret_cast<Shared<T>*>(shared);
   float* carried = reinterpret_cast<float*>(&s + 1);
@@ -125,13 +170,15 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSM) scan_forward(const __g
   for_roles(kAnyOrder, kU, kZ, [&](int role) { s.tiles[role].load(kAnyOrder, p.wide[role], {c, strip, first_tile}); });
   StageSource source(p, strip, first_tile);
   source.load(s.stages[0], 0, 0);
-  strip.load_state(carried, in.initial_state, c);
-  p.summaries.advance<false>(carried, c, strip, p.arranged.rates, piece);
+  const bool has_states = rows_have_states<kDocuments>(p.call.packing);
+  strip.load_state(carried, has_states ? in.initial_state : View<3>{}, c);
+  p.summaries.advance<false, kDocuments>(carried, c, strip, p.arranged.rates, piece);
   ptx::wait_for_copies();
   __syncthreads();
 
   int turn = 0;
   for (int tile = first_tile; tile <= last_tile; ++tile) {
+    const Marks marks = marks_of<kDocuments>(p.arranged, c, strip, tile);
     if (p.call.checkpoints) {
       auto* to = reinterpret_cast<float4*>(p.call.checkpoints + strip.checkpoints(c, tile));
 #pragma unroll 1
@@ -149,6 +196,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSM) scan_forward(const __g
         if (role == kZ || has_next) s.tiles[role].load(order, p.wide[role], {c, strip, tile + (role != kZ)});
       });
     });
+    marks.clear_outside(x.dt), marks.clear_outside(x.drive);
     x.elapsed = to_steps<T>(x.dt, bias, p.call.softplus, c.tokens(tile));
     for_tokens([&](int t) {
       x.y[t] = skip * x.drive[t];
@@ -159,7 +207,10 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSM) scan_forward(const __g
       const int passed = min(kStageStates, c.states - first);
       source.load(s.stages[turn ^ 1], first + passed < c.states ? first + passed : 0, passed);
       const int count = min(kStageStates, c.d_state - first);
-      if (in.B.constant || in.C.constant) {
+      const bool has_constant = in.B.constant || in.C.constant;
+      if (kDocuments && (marks.any() || has_constant)) {
+        run_marked_states(x, s.stages[turn], carried, first, count, p, strip, marks);
+      } else if (!kDocuments && has_constant) {
         run_states<true>(x, s.stages[turn], carried, first, count, p, strip);
       } else {
         run_states<false>(x, s.stages[turn], carried, first, count, p, strip);
@@ -173,11 +224,12 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSM) scan_forward(const __g
       s.tiles[kZ].read(z, p.wide[kZ]);
       for_tokens([&](int t) { x.y[t] *= silu(z[t]); });
     }
+    marks.clear_outside(x.y);
     s.tiles[kY].write(x.y, p.wide[kY]);
   }
   __syncthreads();
   s.tiles[kY].store(kAnyOrder, p.wide[kY], {c, strip, last_tile});
-  if (piece == c.pieces - 1) strip.store_state(p.call.last_state, carried, c);
+  if (has_states && piece == c.pieces - 1) strip.store_state(p.call.last_state, carried, c);
 }
 
 // The summaries cost as many exponentials as the scan, so a cut pays only on a card that would be mostly idle.
@@ -200,11 +252,12 @@ cudaError_t launch_forward(const ForwardParams& call, int sm_count, float* works
   int shared_bytes = s.padded_states() * kStrip * sizeof(float);
   const void* kernel = kernel_for(call.in.u.element, [&]<class T>(T) {
     shared_bytes += sizeof(Shared<T>);
-    return scan_forward<T>;
+    return call.packing ? scan_forward<T, true> : scan_forward<T, false>;
   });
-  MAMBA3_TRY(launch_arrange(s, call.in, p.arranged, stream));
-  MAMBA3_TRY(
-      launch_summaries({s, p.counts, call.in, call.in.u, call.softplus, false, p.arranged, p.summaries}, stream));
+  MAMBA3_TRY(launch_arrange(s, call.in, call.packing, p.arranged, stream));
+  MAMBA3_TRY(launch_summaries({s, p.counts, call.in, call.in.u, call.in.initial_state, static_cast<bool>(call.packing),
+                               call.softplus, false, p.arranged, p.summaries},
+                              stream));
   return launch(kernel, {s.batch * s.strips() * p.counts.pieces, kThreads, shared_bytes}, p, stream);
 }
 

@@ -86,6 +86,7 @@ struct Strip {
   __device__ __forceinline__ int64_t checkpoints(const Counts& c, int tile) const {
     return (int64_t{ordinal(c)} * c.tiles + tile) * (c.states * kStrip);
   }
+  __device__ __forceinline__ int64_t marks(const Counts& c, int tile) const { return int64_t{batch} * c.tiles + tile; }
 
   // Of a parameter, for this thread's channel.
   template <int kDims, class... Index>

@@ -49,9 +49,20 @@ struct Inputs {
   View<3> initial_state;
 };
 
+// Either, both or neither. With cu_seqlens the batch is 1, and the initial and last states and their gradients are
+// float32 with a row for each sequence. The kernels write no row of an empty sequence.
+struct Packing {
+  View<2> seq_idx;     // (batch, L)
+  View<1> cu_seqlens;  // (sequences + 1,)
+  int sequences;
+
+  constexpr explicit operator bool() const { return seq_idx || cu_seqlens; }
+};
+
 struct ForwardParams {
   Shape shape;
   Inputs in;
+  Packing packing;
   bool softplus;
   View<3> y, last_state;
   float* checkpoints;  // null unless a backward will follow
@@ -60,6 +71,7 @@ struct ForwardParams {
 struct BackwardParams {
   Shape shape;
   Inputs in;
+  Packing packing;
   bool softplus;
   const float* checkpoints;
   View<3> dy, dlast_state;

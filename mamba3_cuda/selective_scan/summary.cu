@@ -34,8 +34,29 @@ __device__ __forceinline__ float to_spans(Run& dt, float elapsed, bool backwards
   return total;
 }
 
+// Of a tile with marks, only the document at the edge that is handed on counts.
+struct Edge {
+  uint64_t tokens = ~uint64_t{0};
+  int sequence = -1;  // whose own state enters among those tokens
+  bool is_blocked = false;
+
+  Edge() = default;
+
+  __device__ __forceinline__ Edge(const TileMarks& marks, bool backwards) {
+    const auto [starts, opens, closes, outside] = marks.sets;
+    if (backwards) {
+      tokens = ~starts & (starts - 1);  // before the first start
+    } else if (starts != 0) {
+      tokens = tokens << (kTile - 1 - __clzll(starts)) & ~outside;  // from the last start on
+    }
+    const uint64_t entries = (backwards ? closes : opens) & tokens;  // one at most
+    if (entries != 0) sequence = marks.sequence[__ffsll(entries) - 1];
+    is_blocked = (starts | entries) != 0;
+  }
+};
+
 // Four blocks to an SM only cap the registers. Other numbers were not measured.
-template <class T>
+template <class T, bool kDocuments>
 __global__ void __launch_bounds__(kThreads, 4) summarize(const __grid_constant__ Params params) {
   const SummaryParams& p = params.call;
   Tile<T>* tiles = reinterpret_cast<Tile<T>*>(shared);
@@ -55,7 +76,8 @@ __global__ void __launch_bounds__(kThreads, 4) summarize(const __grid_constant__
 
   strip.load_state(carried, {}, c);
   load({c, strip, tile_at(0)}, false);
-  float elapsed = 0;
+  float elapsed = 0;  // since the last edge that was blocked
+  Edge last_blocked;
   for (int i = 0; i < count; ++i) {
     ptx::wait_for_copies();
     __syncthreads();
@@ -69,7 +91,13 @@ __global__ void __launch_bounds__(kThreads, 4) summarize(const __grid_constant__
     __syncthreads();
     if (const Window next(c, strip, tile_at(i + 1)); i + 1 < count) load(next, next.is_whole());
 
-    const float own_elapsed = to_steps<T>(span, bias, p.softplus, c.tokens(tile_at(i)));
+    const Edge edge = kDocuments ? Edge(p.arranged.marks[strip.marks(c, tile_at(i))], p.backwards) : Edge();
+    const uint32_t kept = of_own_run(edge.tokens);
+    float own_elapsed = to_steps<T>(span, bias, p.softplus, c.tokens(tile_at(i)));
+    if (edge.is_blocked) {
+      keep_tokens(span, kept), keep_tokens(weight, kept);
+      own_elapsed = sum_of(span), elapsed = 0, last_blocked = edge;
+    }
     if (!p.backwards) for_tokens([&](int t) { weight[t] *= span[t]; });
     const float total = to_spans(span, own_elapsed, p.backwards);
     elapsed += total;
@@ -83,11 +111,12 @@ __global__ void __launch_bounds__(kThreads, 4) summarize(const __grid_constant__
       for (int j = 0; j < kRuns; ++j) {
         const float rate = rates[(first + j) * kStrip];
         read_side(side, sides + (first + j) * 2 * kTile);
+        if (edge.is_blocked) keep_tokens(side, kept);
         for_tokens([&](int t) { sums[j] = fmaf(ptx::exp2(span[t] * rate), weight[t] * side[t], sums[j]); });
       }
       const int place = (first + own_run()) * kStrip;
       float& state = carried[place + own_channel()];
-      state = fmaf(ptx::exp2(total * rates[place]), state, deal_sums(sums, kWarpChannels));
+      state = fmaf(ptx::exp2(total * rates[place]), edge.is_blocked ? 0.f : state, deal_sums(sums, kWarpChannels));
     }
   }
 
@@ -95,9 +124,15 @@ __global__ void __launch_bounds__(kThreads, 4) summarize(const __grid_constant__
 #pragma unroll 1
   for (int n = own_run(); n < c.states; n += kRuns) {
     const float constant = strip.own(1.f, (p.backwards ? p.in.C : p.in.B).constant, min(n, c.d_state - 1));
-    summary[n * kStrip] = constant * carried[n * kStrip + own_channel()];
+    float state = constant * carried[n * kStrip + own_channel()];
+    if (last_blocked.sequence >= 0 && p.states && own_channel() < strip.channels && n < c.d_state) {
+      const float rate = p.arranged.rates[strip.rates(c) + n * kStrip + own_channel()];
+      const Cell cell{last_blocked.sequence, strip.first_channel + own_channel(), n};
+      state = fmaf(ptx::exp2(elapsed * rate), cell.of(p.states), state);
+    }
+    summary[n * kStrip] = state;
   }
-  if (own_run() == 0) summary[c.states * kStrip] = elapsed;
+  if (own_run() == 0) summary[c.states * kStrip] = last_blocked.is_blocked ? Summaries::kBlocked : elapsed;
 }
 
 }  // namespace
@@ -110,7 +145,7 @@ cudaError_t launch_summaries(const SummaryParams& call, cudaStream_t stream) {
   int shared_bytes = s.padded_states() * kStrip * sizeof(float);
   const void* kernel = kernel_for(call.source.element, [&]<class T>(T) {
     shared_bytes += kRoles * sizeof(Tile<T>);
-    return summarize<T>;
+    return call.has_documents ? summarize<T, true> : summarize<T, false>;
   });
   return launch(kernel, {s.batch * s.strips() * (call.counts.pieces - 1), kThreads, shared_bytes}, p, stream);
 }

@@ -2,12 +2,17 @@
 // if nothing entered it, and the scan of a piece starts by folding in the summaries of those that come before.
 #pragma once
 
+#include <cmath>
+
+#include "selective_scan/marks.cuh"
 #include "selective_scan/tile.cuh"
 
 namespace mamba3::selective {
 
 // A piece's summary is (padded states + 1, kStrip), with the sum of its dt in the last row.
 struct Summaries {
+  static constexpr float kBlocked = -INFINITY;  // in place of that sum: a document starts, so nothing passes through
+
   float* data;  // (batch, strips, pieces, a summary)
 
   static int64_t floats(const Shape& s, const Counts& c) {
@@ -19,7 +24,7 @@ struct Summaries {
   }
 
   // Moves what Strip::load_state has loaded from an end of the sequence up to `piece`.
-  template <bool kBackwards>
+  template <bool kBackwards, bool kDocuments>
   __device__ __forceinline__ void advance(float* carried, const Counts& c, const Strip& strip, const float* rates,
                                           int piece) const {
     const int count = kBackwards ? c.pieces - 1 - piece : piece;
@@ -31,7 +36,8 @@ struct Summaries {
 #pragma unroll 4
       for (int i = 0; i < count; ++i) {
         const float* summary = own(c, strip, kBackwards ? c.pieces - 1 - i : i);
-        state = fmaf(ptx::exp2(rate * summary[c.states * kStrip]), state, summary[n * kStrip]);
+        const float elapsed = summary[c.states * kStrip], added = summary[n * kStrip];
+        state = kDocuments && elapsed == kBlocked ? added : fmaf(ptx::exp2(rate * elapsed), state, added);
       }
       carried[n * kStrip + own_channel()] = state;
     }
@@ -51,7 +57,8 @@ struct SummaryParams {
   Counts counts;
   Inputs in;
   View<3> source;
-  bool softplus, backwards;
+  View<3> states;  // with cu_seqlens: the initial ones or, backwards, the gradients of the last ones
+  bool has_documents, softplus, backwards;
   Arranged arranged;
   Summaries summaries;
 };

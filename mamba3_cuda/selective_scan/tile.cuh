@@ -215,14 +215,18 @@ class Tile {
   alignas(16) T elements_[kStrip * (kTile + kPack)];
 };
 
+__device__ __forceinline__ float sum_of(const Run& run) {
+  const auto four = [&](int t) { return (run[t] + run[t + 1]) + (run[t + 2] + run[t + 3]); };
+  return (four(0) + four(4)) + (four(8) + four(12));
+}
+
 // Turns a run of delta into dt, which is 0 past the end of the sequence. Returns its sum.
 template <class T>
 __device__ __forceinline__ float to_steps(Run& dt, float bias, bool with_softplus, int tokens) {
   for_tokens([&](int t) { dt[t] += bias; });
   if (with_softplus) for_tokens([&](int t) { dt[t] = polynomial_softplus<T>(dt[t]); });
   if (tokens < kTile) for_tokens([&](int t) { dt[t] = own_run() * kRun + t < tokens ? dt[t] : 0.f; });
-  const auto four = [&](int t) { return (dt[t] + dt[t + 1]) + (dt[t + 2] + dt[t + 3]); };
-  return (four(0) + four(4)) + (four(8) + four(12));
+  return sum_of(dt);
 }
 
 }  // namespace mamba3::selective

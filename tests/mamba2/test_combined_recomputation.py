@@ -43,11 +43,11 @@ def prepare(op, device):
 
 
 def bytes_kept(function, x, *parameters, **settings):
-    """For each token, counting a storage again if it is saved again."""
-    sizes = []
-    with meta_as_card(9, 0), torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x) or x, lambda x: x):
+    """A storage counts again if it is saved again, as it would for hooks that offload."""
+    saved = []
+    with meta_as_card(9, 0), torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         function(x, *parameters, **settings)
-    return sum(x.untyped_storage().nbytes() for x in sizes)
+    return sum(x.untyped_storage().nbytes() for x in saved)
 
 
 def growth(kept_at):

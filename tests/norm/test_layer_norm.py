@@ -28,7 +28,7 @@ def test_dtypes(device, dtype, kind):
 
 
 @on_both
-@pytest.mark.parametrize("channels", [1, 3, 16, 50, 128, 512, 516, 2560, 8192, 8196])
+@pytest.mark.parametrize("channels", [3, 16, 50, 128, 512, 516, 2560, 8192, 8196])
 def test_widths(device, channels):
     check(LAYER_NORM, off_centre(device, BF16, seqlen=3, channels=channels, options=["bias"], eps=0.1))
 

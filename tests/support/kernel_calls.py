@@ -148,6 +148,14 @@ CASES = {
         lambda: selective_call(channel_last, B=2, C="constant", options=("initial_state",)),
         MAMBA1,
     ),
+    "mamba1_packed": Case(
+        m3.selective_scan_fn,
+        lambda: (
+            selective_call(batch=1)
+            | {"cu_seqlens": bounds_of([2, 0, 3], "cpu"), "initial_state": normal("cpu", BF16, 3, 6, 6)}
+        ),
+        MAMBA1,
+    ),
     "mamba1_update": Case(m3.selective_state_update, selective_update_call, "selective_update", False),
     "mamba2": Case(m3.mamba_chunk_scan_combined, mamba2_call, MAMBA2),
     "mamba2_documents": Case(
@@ -159,8 +167,12 @@ CASES = {
     ),
     "conv": Case(m3.causal_conv1d_fn, lambda: conv_call("cpu", seqlen=SEQLEN, seq_idx=documents()), CONV),
     "conv_states": Case(m3.causal_conv1d_fn, lambda: conv_with_states(channels_last=False, bias=None), CONV),
+    "conv_dilated": Case(
+        m3.causal_conv1d_fn, lambda: conv_call("cpu", seqlen=SEQLEN, channels_last=False, width=5, dilation=2), CONV
+    ),
     "conv_update": Case(m3.causal_conv1d_update, conv_update_call, "causal_conv_update", False),
     "norm_gate": Case(m3.rms_norm, lambda: norm_call("cpu", options=["bias", "z"], group_size=50), NORM),
+    "layer_norm": Case(m3.layer_norm, lambda: norm_call("cpu", options=["bias"]), NORM),
     "norm_stream": Case(
         m3.rms_norm, lambda: norm_call("cpu", BF16, residual=torch.randn(2, 5, 200), prenorm=True), NORM
     ),

@@ -24,13 +24,17 @@ Tensor in_layout(const Tensor& signal, bool channels_last) {
   return copy;
 }
 
-conv::Filter filter_of(const Tensor& weight, const OptionalTensor& bias, bool silu) {
-  return {view_of<2>(weight), view_of<1>(bias), static_cast<int>(weight.size(1)), silu};
+conv::Filter filter_of(const Tensor& weight, const OptionalTensor& bias, bool silu, int64_t dilation) {
+  const int64_t width = weight.size(1);
+  STD_TORCH_CHECK(width >= 2 && width <= conv::kMaxWidth && dilation >= 1 && dilation <= (1 << 30) / (width - 1),
+                  "mamba3: no kernel takes a width of ", width, " with a dilation of ", dilation);
+  return {view_of<2>(weight), view_of<1>(bias), static_cast<int>(width), static_cast<int>(dilation), silu};
 }
 
 // Leaves in x and the history the tensors that the result points into.
 conv::Params describe(Tensor& x, const conv::Filter& filter, OptionalTensor& history, const OptionalTensor& seq_idx,
                       bool channels_last) {
+  STD_TORCH_CHECK(channels_last || filter.dilation == 1, "mamba3: a dilation needs channels_last");
   x = in_layout(x, channels_last);
   if (history && channels_last) history = in_layout(*history, true);
   return {.batch = x.size(0),
@@ -45,9 +49,9 @@ conv::Params describe(Tensor& x, const conv::Filter& filter, OptionalTensor& his
 }  // namespace
 
 Tensor causal_conv(Tensor x, Tensor weight, OptionalTensor bias, OptionalTensor history, OptionalTensor seq_idx,
-                   bool silu, bool channels_last) {
+                   bool silu, bool channels_last, int64_t dilation) {
   const OnCard card(x);
-  conv::Params params = describe(x, filter_of(weight, bias, silu), history, seq_idx, channels_last);
+  conv::Params params = describe(x, filter_of(weight, bias, silu, dilation), history, seq_idx, channels_last);
   const Tensor y = empty_signal(x, channels_last);
   params.y.tokens = view_of<3>(y);
   check_launch("causal_conv", conv::launch_forward(params, card.device.sm_count, card.stream));
@@ -55,10 +59,10 @@ Tensor causal_conv(Tensor x, Tensor weight, OptionalTensor bias, OptionalTensor 
 }
 
 std::vector<Tensor> causal_conv_backward(Tensor dy, Tensor x, Tensor weight, OptionalTensor bias,
-                                         OptionalTensor history, OptionalTensor seq_idx, bool silu,
-                                         bool channels_last) {
+                                         OptionalTensor history, OptionalTensor seq_idx, bool silu, bool channels_last,
+                                         int64_t dilation) {
   const OnCard card(x);
-  conv::Params params = describe(x, filter_of(weight, bias, silu), history, seq_idx, channels_last);
+  conv::Params params = describe(x, filter_of(weight, bias, silu, dilation), history, seq_idx, channels_last);
   dy = in_layout(dy, channels_last);
   params.y.tokens = view_of<3>(dy);
 
@@ -69,11 +73,11 @@ std::vector<Tensor> causal_conv_backward(Tensor dy, Tensor x, Tensor weight, Opt
   for (int back = 0; back < width; ++back) {
     sums.totals[back] = view_of<1>(torch::stable::select(gradients[1], 1, width - 1 - back));
   }
-  if (bias) sums.totals[conv::kMaxWidth] = view_of<1>(gradients.emplace_back(empty(*bias, {params.channels})));
+  if (bias) sums.totals[width] = view_of<1>(gradients.emplace_back(empty(*bias, {params.channels})));
   if (history) params.dx.history = view_of<3>(gradients.emplace_back(empty_signal(*history, channels_last)));
 
   sums.parts = conv::count_parts(params, card.device.sm_count);
-  sums.planes = conv::kMaxWidth + 1;
+  sums.planes = width + 1;
   sums.columns = params.channels;
   const Tensor workspace = empty(x, {sums.size()}, ScalarType::Float);
   sums.data = static_cast<float*>(workspace.data_ptr());
@@ -82,7 +86,7 @@ std::vector<Tensor> causal_conv_backward(Tensor dy, Tensor x, Tensor weight, Opt
 }
 
 Tensor causal_conv_update(Tensor x, Tensor state, Tensor weight, OptionalTensor bias, bool silu,
-                          OptionalTensor positions, OptionalTensor slots) {
+                          OptionalTensor positions, OptionalTensor slots, int64_t dilation) {
   const OnCard card(x);
   const Tensor y = empty_signal(x, true);
   const conv::UpdateParams params{.batch = x.size(0),
@@ -90,7 +94,7 @@ Tensor causal_conv_update(Tensor x, Tensor state, Tensor weight, OptionalTensor 
                                   .rows = state.size(0),
                                   .seqlen = static_cast<int>(x.size(2)),
                                   .state_length = static_cast<int>(state.size(2)),
-                                  .filter = filter_of(weight, bias, silu),
+                                  .filter = filter_of(weight, bias, silu, dilation),
                                   .x = view_of<3>(x),
                                   .y = view_of<3>(y),
                                   .state = view_of<3>(state),

@@ -36,7 +36,7 @@ class Layout {
 };
 
 norm::Params describe(const Tensor& x, Tensor& weight, OptionalTensor& bias, OptionalTensor& z, float true_size,
-                      float eps, bool norm_before_gate) {
+                      float eps, bool norm_before_gate, bool centered) {
   const Layout layout(weight);
   const int64_t size = x.sizes().back();
   STD_TORCH_CHECK(size > 0 && size <= norm::kMaxGroupSize && size % norm::kPack == 0,
@@ -47,6 +47,7 @@ norm::Params describe(const Tensor& x, Tensor& weight, OptionalTensor& bias, Opt
           .true_size = true_size,
           .eps = eps,
           .norm_before_gate = norm_before_gate,
+          .centered = centered,
           .weight = layout.readable(weight),
           .bias = layout.readable(bias),
           .z = layout.readable(z)};
@@ -56,10 +57,10 @@ norm::Params describe(const Tensor& x, Tensor& weight, OptionalTensor& bias, Opt
 
 std::vector<Tensor> rms_norm(Tensor x, Tensor weight, OptionalTensor bias, OptionalTensor z, OptionalTensor residual,
                              std::optional<ScalarType> stream_dtype, int64_t true_size, double eps,
-                             bool norm_before_gate) {
+                             bool norm_before_gate, bool centered) {
   const OnCard card(x);
   const Layout layout(weight);
-  norm::ForwardParams params{describe(x, weight, bias, z, true_size, eps, norm_before_gate)};
+  norm::ForwardParams params{describe(x, weight, bias, z, true_size, eps, norm_before_gate, centered)};
   params.x = layout.readable(x);
   params.residual = layout.readable(residual);
   std::vector<Tensor> results;
@@ -71,10 +72,10 @@ std::vector<Tensor> rms_norm(Tensor x, Tensor weight, OptionalTensor bias, Optio
 
 std::vector<Tensor> rms_norm_backward(Tensor dy, OptionalTensor dsum, Tensor sum, Tensor weight, OptionalTensor bias,
                                       OptionalTensor z, bool wants_dresidual, int64_t true_size, double eps,
-                                      bool norm_before_gate) {
+                                      bool norm_before_gate, bool centered) {
   const OnCard card(dy);
   const Layout layout(weight);
-  norm::BackwardParams params{describe(dy, weight, bias, z, true_size, eps, norm_before_gate)};
+  norm::BackwardParams params{describe(dy, weight, bias, z, true_size, eps, norm_before_gate, centered)};
   params.y = layout.readable(dy);
   params.sum = layout.readable(sum);
   params.dsum = layout.readable(dsum);

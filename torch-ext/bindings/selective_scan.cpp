@@ -43,6 +43,25 @@ Tensor empty_in_layout_of(const Tensor& x) {
 
 Tensor floats(const Tensor& like, int64_t count) { return empty(like, {count}, ScalarType::Float); }
 
+selective::Packing packing_of(const OptionalTensor& seq_idx, const OptionalTensor& cu_seqlens,
+                              const OptionalTensor& initial_state) {
+  const int64_t sequences = cu_seqlens ? cu_seqlens->size(0) - 1 : 0;
+  STD_TORCH_CHECK(!cu_seqlens || (sequences >= 1 && sequences <= 1 << 30),
+                  "mamba3: cu_seqlens: expected from 1 to 2^30 sequences, got ", sequences);
+  STD_TORCH_CHECK(!cu_seqlens || !initial_state || initial_state->scalar_type() == ScalarType::Float,
+                  "mamba3: the initial states of packed sequences must be float32");
+  return {view_of<2>(seq_idx), view_of<1>(cu_seqlens), static_cast<int>(sequences)};
+}
+
+// An empty sequence hands on what enters it, and the kernels overwrite the rows of all others.
+void pass_through(Tensor to, const OptionalTensor& from) {
+  if (from) {
+    torch::stable::copy_(to, *from);
+  } else {
+    torch::stable::zero_(to);
+  }
+}
+
 // Mamba-1's one axis of channels becomes a head for each group.
 template <int kDims>
 View<kDims> by_heads(const OptionalTensor& tensor, int axis, int64_t headdim) {
@@ -59,16 +78,21 @@ View<kDims> by_heads(const OptionalTensor& tensor, int axis, int64_t headdim) {
 std::tuple<Tensor, Tensor, Tensor> selective_forward(Tensor u, Tensor delta, Tensor A, Tensor B, Tensor C,
                                                      OptionalTensor D, OptionalTensor z, OptionalTensor delta_bias,
                                                      OptionalTensor initial_state, bool delta_softplus,
-                                                     bool keep_checkpoints) {
+                                                     bool keep_checkpoints, OptionalTensor seq_idx,
+                                                     OptionalTensor cu_seqlens) {
   const OnCard card(u);
   const ScanTensors call{u, delta, A, B, C, D, z, delta_bias, initial_state};
   const selective::Shape s = call.shape();
-  const Tensor y = empty_in_layout_of(u), last = empty(u, {s.batch, s.dim, s.d_state}, ScalarType::Float);
+  const selective::Packing packing = packing_of(seq_idx, cu_seqlens, initial_state);
+  const Tensor y = empty_in_layout_of(u);
+  const Tensor last = empty(u, {cu_seqlens ? packing.sequences : s.batch, s.dim, s.d_state}, ScalarType::Float);
+  if (cu_seqlens) pass_through(last, initial_state);
   const Tensor checkpoints = floats(u, keep_checkpoints ? s.checkpoint_floats() : 0);
   const Tensor workspace = floats(u, selective::forward_workspace_floats(s, card.device.sm_count));
   const selective::ForwardParams params{
       .shape = s,
       .in = call.views(),
+      .packing = packing,
       .softplus = delta_softplus,
       .y = view_of<3>(y),
       .last_state = view_of<3>(last),
@@ -80,7 +104,8 @@ std::tuple<Tensor, Tensor, Tensor> selective_forward(Tensor u, Tensor delta, Ten
 
 std::vector<Tensor> selective_backward(Tensor u, Tensor delta, Tensor A, Tensor B, Tensor C, OptionalTensor D,
                                        OptionalTensor z, OptionalTensor delta_bias, OptionalTensor initial_state,
-                                       bool delta_softplus, Tensor checkpoints, Tensor dy, OptionalTensor dlast) {
+                                       bool delta_softplus, Tensor checkpoints, Tensor dy, OptionalTensor dlast,
+                                       OptionalTensor seq_idx, OptionalTensor cu_seqlens) {
   const OnCard card(u);
   const ScanTensors call{u, delta, A, B, C, D, z, delta_bias, initial_state};
   const selective::Shape s = call.shape();
@@ -98,8 +123,10 @@ std::vector<Tensor> selective_backward(Tensor u, Tensor delta, Tensor A, Tensor 
                               *gradient(C, padded_like),          gradient(D, dense_like),
                               gradient(z, empty_in_layout_of),    gradient(delta_bias, dense_like),
                               gradient(initial_state, dense_like)};
+  if (cu_seqlens && initial_state) pass_through(*gradients.initial_state, dlast);
   const selective::BackwardParams params{.shape = s,
                                          .in = call.views(),
+                                         .packing = packing_of(seq_idx, cu_seqlens, initial_state),
                                          .softplus = delta_softplus,
                                          .checkpoints = checkpoints.const_data_ptr<float>(),
                                          .dy = view_of<3>(dy),

@@ -54,11 +54,11 @@ def causal_conv1d_fn(
         documents = torch.where(documents >= 0, changes.cumsum(1), -1)
 
     def run(x: Tensor, history: Optional[Tensor], documents: Optional[Tensor]) -> Tensor:
-        if not kernels_serve(x) or dilation > 1 or weight.shape[1] > 4:
+        if not kernels_serve(x):
             return convolve(x, weight, bias, history, documents, activation is not None, dilation)
         channels_last = _is_channels_last(x) or dilation > 1
         parameters = kernel_parameters(x.dtype, weight, bias)
-        return _convolve(x, *parameters, history, documents, activation is not None, channels_last)
+        return _convolve(x, *parameters, history, documents, activation is not None, channels_last, dilation)
 
     y = run(x, initial_states if cu_seqlens is None else None, documents)
     if cu_seqlens is not None and initial_states is not None:

@@ -56,8 +56,8 @@ def causal_conv1d_update(
 
     with torch.no_grad():
         run = _update_in_torch
-        if kernels_serve(x) and dilation == 1 and weight.shape[1] <= 4:
-            run, (weight, bias) = lambda *call: _update(*call[:-1]), kernel_parameters(x.dtype, weight, bias)
+        if kernels_serve(x):
+            run, (weight, bias) = _update, kernel_parameters(x.dtype, weight, bias)
         y = run(tokens, conv_state, weight, bias, activation is not None, cache_seqlens, conv_state_indices, dilation)
     return y.squeeze(2) if x.dim() == 2 else y
 

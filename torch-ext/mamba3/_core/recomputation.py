@@ -46,7 +46,7 @@ def with_recomputation(run: Callable[[Keeping], Result], inputs: Iterable[Any]) 
 
 class _Compiled(Keeping):
     def recomputed(self, function: Callable[..., Result], *inputs: Optional[Tensor]) -> Result:
-        # The compiler does not keep even the outputs of a checkpoint.
+        # The compiler does not keep the outputs of a checkpoint, though it may choose to keep views of them.
         return checkpoint(function, *inputs, use_reentrant=False)
 
 
@@ -151,4 +151,4 @@ def _present_autocast(device: str) -> Callable[[], Any]:
     if not torch.amp.is_autocast_available(device):
         return contextlib.nullcontext
     dtype, is_enabled = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
-    return lambda: torch.autocast(device, dtype, is_enabled)
+    return lambda: torch.autocast(device, dtype, is_enabled, cache_enabled=False)

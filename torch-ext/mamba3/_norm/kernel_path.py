@@ -25,6 +25,7 @@ def run(
     size: int,
     eps: float,
     norm_before_gate: bool,
+    centered: bool,
 ) -> tuple[Tensor, Tensor]:
     """y and the residual stream, which is x itself if it has no dtype."""
     groups, padding = x.shape[-1] // size, -size % _PACK
@@ -37,7 +38,7 @@ def run(
 
     weight, bias = kernel_parameters(x.dtype, x.new_ones(x.shape[-1]) if weight is None else weight, bias)
     tensors = (x, weight, bias, z, None if residual is None else residual.to(stream_dtype))
-    settings = stream_dtype, size, eps, norm_before_gate
+    settings = stream_dtype, size, eps, norm_before_gate, centered
     if groups == 1 and not padding and z is None and x.is_contiguous():  # a block's norm: views would cost it double
         y, *stream = _norm(*tensors, *settings)
     else:

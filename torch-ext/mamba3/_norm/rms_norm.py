@@ -77,10 +77,19 @@ def _normalize(
     is_wide = residual_in_fp32 or (residual is not None and residual.dtype != x.dtype)
     stream_dtype = real if is_wide else x.dtype
 
-    if not centered and kernels_serve(x) and size <= kernel_path.MAX_GROUP_SIZE:
+    if kernels_serve(x) and size <= kernel_path.MAX_GROUP_SIZE:
         has_stream = residual is not None or (prenorm and stream_dtype != x.dtype)
         y, total = kernel_path.run(
-            x, weight, bias, z, residual, stream_dtype if has_stream else None, size, float(eps), bool(norm_before_gate)
+            x,
+            weight,
+            bias,
+            z,
+            residual,
+            stream_dtype if has_stream else None,
+            size,
+            float(eps),
+            bool(norm_before_gate),
+            centered,
         )
         return (y, total) if prenorm else y
 

@@ -63,8 +63,8 @@ def _backward_fake(*call: Any) -> list[Tensor]:
 
 
 def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    ctx.softplus, ctx.has_checkpoints, *documents = inputs[_COUNT:]
-    ctx.save_for_backward(*inputs[:_COUNT], output[2], *documents)
+    *tensors, ctx.softplus, ctx.has_checkpoints, seq_idx, cu_seqlens = inputs
+    ctx.save_for_backward(*tensors, output[2], seq_idx, cu_seqlens)
     ctx.mark_non_differentiable(output[2])
     ctx.set_materialize_grads(False)
 
@@ -73,12 +73,11 @@ def _scan_on(forward: Any, backward: Any) -> Callable[..., tuple[Tensor, Tensor,
     run_backward = gradient(backward)
 
     def differentiate(ctx: Any, doutputs: Sequence[Optional[Tensor]], needed: Sequence[bool]) -> list[Optional[Tensor]]:
-        saved, (dy, dlast, _) = ctx.saved_tensors, doutputs
-        tensors, (checkpoints, *documents) = saved[:_COUNT], saved[_COUNT:]
+        (*tensors, checkpoints, seq_idx, cu_seqlens), (dy, dlast, _) = ctx.saved_tensors, doutputs
         if not ctx.has_checkpoints:  # the forward could not know that it would be differentiated
-            checkpoints = forward(*tensors, ctx.softplus, True, *documents)[2]
+            checkpoints = forward(*tensors, ctx.softplus, True, seq_idx, cu_seqlens)[2]
         dy = torch.zeros_like(tensors[0]) if dy is None else dy
-        gradients = iter(run_backward(*tensors, ctx.softplus, checkpoints, dy, dlast, *documents))
+        gradients = iter(run_backward(*tensors, ctx.softplus, checkpoints, dy, dlast, seq_idx, cu_seqlens))
         return [None if tensor is None else next(gradients) for tensor in tensors]
 
     return differentiable(forward, _save_inputs, differentiate)

@@ -52,9 +52,6 @@ def selective_scan_fn(
         inputs = inputs._replace(initial_state=initial_state.to(arithmetic_dtype(u.dtype)))
     trains = torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in inputs])  # noqa: C419
     trains = trains and not torch.jit.is_tracing()  # a trace must be the same with and without autograd
-    if uses_kernels(u, path) and seq_idx is None and cu_seqlens is None:
-        y, last_state, _ = scan_on_kernels(*inputs, bool(delta_softplus), trains)
-        return (y, last_state) if return_last_state else y
-    run = scan_in_torch
+    run = scan_on_kernels if uses_kernels(u, path) else scan_in_torch
     y, last_state, _ = run(*inputs, bool(delta_softplus), trains, seq_idx, cu_seqlens)
     return (y, last_state) if return_last_state else y
