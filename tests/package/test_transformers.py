@@ -7,24 +7,25 @@ import torch
 from kernels import get_local_kernel
 from support import TOLERANCES, VARIANT, error
 from support.family import F32, on_both
-from support.kernelized import both_ways, transformers
+from support.kernelized import MAMBA2_HYBRIDS, SIZES, both_ways, transformers
 
 CONV, CONV_STEP, STEP = "causal_conv1d_fn", "causal_conv1d_update", "selective_state_update"
 MAMBA1 = {"scan": "selective_scan_fn", "combined": "mamba_inner_fn"}
 MAMBA2 = {"scan": "mamba_chunk_scan_combined", "combined": "mamba_split_conv1d_scan_combined"}
-MODELS = {
-    "Mamba": (MAMBA1, {"state_size": 8, "use_bias": True}),
-    "FalconMamba": (MAMBA1, {"state_size": 8}),
-    "Mamba2": (MAMBA2, {"state_size": 16, "num_heads": 8, "head_dim": 8, "n_groups": 2, "chunk_size": 8}),
-}
+MODELS = {"Mamba": MAMBA1, "FalconMamba": MAMBA1, "Mamba2": MAMBA2}
+HYBRIDS = {"Jamba": MAMBA1, **dict.fromkeys(MAMBA2_HYBRIDS, MAMBA2)}
 each_model = pytest.mark.parametrize("kind", MODELS)
+each_hybrid = pytest.mark.parametrize("kind", HYBRIDS)
 
 
 def build(kind, device):
-    sizes = MODELS[kind][1]
-    config = getattr(transformers, f"{kind}Config")(vocab_size=97, hidden_size=32, num_hidden_layers=2, **sizes)
+    sizes = {**SIZES[kind], **({"layer_types": ["mamba", "attention"]} if kind == "GraniteMoeHybrid" else {})}
+    config = getattr(transformers, f"{kind}Config")(vocab_size=97, hidden_size=32, **sizes)
     config.eos_token_id = None
-    return both_ways(getattr(transformers, f"{kind}ForCausalLM")(config), device)
+    models = both_ways(getattr(transformers, f"{kind}ForCausalLM")(config), device)
+    for model in models:
+        model.generation_config.eos_token_id = None
+    return models
 
 
 @pytest.fixture
@@ -61,21 +62,38 @@ def logits_and_gradients(model, ids, **keywords):
 @pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
 def test_logits_and_gradients(calls, device, kind, training):
     theirs, ours = (model.train(training) for model in build(kind, device))
-    ids, names = tokens(2, 21, device), MODELS[kind][0]
+    ids, names = tokens(2, 21, device), MODELS[kind]
     want_logits, want = logits_and_gradients(theirs, ids)
     assert not calls
     logits, got = logits_and_gradients(ours, ids)
     # Falcon-Mamba has no combined function in later releases.
     is_combined = training and (kind == "Mamba2" or hasattr(sys.modules[type(ours).__module__], names["combined"]))
-    assert calls == 2 * ([names["combined"]] * is_combined + [CONV, names["scan"]])
+    assert [name for name in calls if name in names.values()][:1] == [names["combined" if is_combined else "scan"]]
+    assert calls.count(CONV) >= 2  # the backward of a combined function may convolve again
     assert error(logits, want_logits) < TOLERANCES[F32].output
     errors = {name: error(got[name], want[name]) for name in want}
     assert max(errors.values()) < TOLERANCES[F32].gradient, errors
 
 
 @on_both
-@each_model
+@each_hybrid
+@pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
+def test_logits_and_gradients_of_hybrids(calls, device, kind, training):
+    theirs, ours = (model.train(training) for model in build(kind, device))
+    ids = tokens(2, 21, device)
+    want_logits, want = logits_and_gradients(theirs, ids)
+    assert not calls
+    logits, got = logits_and_gradients(ours, ids)
+    assert CONV in calls and set(HYBRIDS[kind].values()) & set(calls)
+    assert error(logits, want_logits) < TOLERANCES[F32].output
+    errors = {name: error(got[name], want[name]) for name in want}
+    assert max(errors.values()) < TOLERANCES[F32].gradient, errors
+
+
+@on_both
+@pytest.mark.parametrize("kind", [*MODELS, *HYBRIDS])
 def test_greedy_generation_from_padded_prompts(calls, device, kind):
+    mixers, scan = 1 if kind in HYBRIDS and kind != "Zamba2" else 2, {**MODELS, **HYBRIDS}[kind]["scan"]
     theirs, ours = (model.eval() for model in build(kind, device))
     ids = tokens(2, 9, device)
     mask = torch.ones_like(ids)
@@ -84,7 +102,7 @@ def test_greedy_generation_from_padded_prompts(calls, device, kind):
     want = theirs.generate(ids, attention_mask=mask, **settings)
     assert not calls
     got = ours.generate(ids, attention_mask=mask, **settings)
-    assert calls == 2 * [CONV, MODELS[kind][0]["scan"]] + 2 * 11 * [CONV_STEP, STEP]
+    assert calls == mixers * [CONV, scan] + mixers * 11 * [CONV_STEP, STEP]
     assert torch.equal(got.sequences, want.sequences)
     assert error(torch.stack(got.logits), torch.stack(want.logits)) < TOLERANCES[F32].output
 
@@ -110,6 +128,6 @@ def test_bfloat16_is_about_as_close_to_float32_as_their_own_path(calls, device, 
     exact = models[0](ids, use_cache=False).logits
     with torch.autocast(device, torch.bfloat16, enabled=autocast):
         theirs, ours = (logits_and_gradients(model if autocast else model.bfloat16(), ids) for model in models)
-    assert MODELS[kind][0]["scan"] in calls
+    assert set(MODELS[kind].values()) & set(calls)
     assert error(ours[0], exact) < 2 * error(theirs[0], exact)
     assert all(gradient.isfinite().all() for gradient in ours[1].values())

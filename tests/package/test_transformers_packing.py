@@ -1,38 +1,13 @@
 """Packed documents in models of transformers: each gets the results that it gets alone."""
 
+import sys
+
 import pytest
 import torch
 from support import TOLERANCES, error
 from support.family import F32, bounds_of, on_both, seq_idx_of
-from support.kernelized import both_ways, transformers
+from support.kernelized import MAMBA2_HYBRIDS, SIZES, both_ways, transformers
 
-ATTENTION = {"intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
-MIXER = {"mamba_n_heads": 8, "mamba_d_state": 16, "mamba_chunk_size": 8}
-TWO = {"num_hidden_layers": 2}
-SIZES = {
-    "Mamba2": {**TWO, "state_size": 16, "num_heads": 8, "head_dim": 8, "n_groups": 2, "chunk_size": 8},
-    "Bamba": {**TWO, **ATTENTION, **MIXER, "attn_layer_indices": [1]},
-    "FalconH1": {**ATTENTION, **MIXER, "num_hidden_layers": 1, "mamba_d_ssm": 64, "head_dim": 16},
-    "GraniteMoeHybrid": {
-        **TWO,
-        **ATTENTION,
-        **MIXER,
-        "layer_types": ["mamba", "mamba"],  # its attention keeps documents apart only with flash attention
-        "num_local_experts": 0,
-        "shared_intermediate_size": 32,
-    },
-    "NemotronH": {
-        **ATTENTION,
-        "layers_block_type": ["mamba", "attention"],
-        "head_dim": 16,
-        "ssm_state_size": 16,
-        "mamba_num_heads": 8,
-        "mamba_head_dim": 8,
-        "n_groups": 2,
-        "chunk_size": 8,
-    },
-    "Zamba2": {**TWO, **ATTENTION, "layers_block_type": ["mamba", "hybrid"], "mamba_d_state": 16, "chunk_size": 8},
-}
 LENGTHS = [5, 1, 11]
 in_both_modes = pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
 
@@ -74,7 +49,7 @@ def check_packed_equals_apart(theirs, ours, rows, ids, keywords):
 
 @on_both
 @in_both_modes
-@pytest.mark.parametrize("kind", [kind for kind in SIZES if kind != "Mamba2"])
+@pytest.mark.parametrize("kind", MAMBA2_HYBRIDS)
 @pytest.mark.parametrize("option", ["return_flash_attn_kwargs", "return_seq_idx"])
 def test_a_hybrid_keeps_the_collators_documents_apart(device, training, kind, option):
     samples = [{"input_ids": torch.randint(3, 97, (length,)).tolist()} for length in LENGTHS]
@@ -97,6 +72,26 @@ def test_mamba2_keeps_documents_apart_however_they_are_marked(device, training, 
     marks, ids = marks_of(rows, device), torch.randint(97, (len(rows), 17), device=device)
     keywords = {name: marks[name] for name in given.split("+")}
     check_packed_equals_apart(*build("Mamba2", device, training), rows, ids, keywords)
+
+
+@on_both
+@in_both_modes
+@pytest.mark.parametrize("kind", ["Mamba", "FalconMamba", "Jamba"])
+@pytest.mark.parametrize("given", ["seq_idx", "cu_seq_lens_q"])
+def test_mamba1_keeps_documents_apart_when_hooks_bring_their_marks(request, device, training, kind, given):
+    """These models drop the keywords before their mixers. docs/transformers.md shows the hooks."""
+    theirs, ours = build(kind, device, training)
+    marks, ids = marks_of([LENGTHS], device), torch.randint(97, (1, 17), device=device)
+    modeling, packing = sys.modules[type(ours).__module__], {}
+    ours.register_forward_pre_hook(lambda *_: packing.update({given: marks[given]}))
+    theirs.register_forward_pre_hook(lambda *_: packing.clear())
+    for name in {"causal_conv1d_fn", "mamba_selective_scan", "mamba_inner_fn"} & vars(modeling).keys():
+        hook = getattr(modeling, name).register_forward_pre_hook(
+            lambda _, args, kwargs: (args, {**kwargs, **packing}), with_kwargs=True
+        )
+        request.addfinalizer(hook.remove)
+    keywords = {"position_ids": marks["position_ids"]} if kind == "Jamba" else {}  # for its attention
+    check_packed_equals_apart(theirs, ours, [LENGTHS], ids, keywords)
 
 
 @on_both
