@@ -1,6 +1,7 @@
 """The references and the smaller functions of the official packages."""
 
 import json
+import pickle
 
 import pytest
 import torch
@@ -86,3 +87,14 @@ def test_loading_a_folder(mamba_ssm, tmp_path):
     assert torch.equal(narrow["first"], weight.to(BF16)) and narrow["count"].dtype == torch.int64
     with pytest.raises(FileNotFoundError, match="neither a folder nor a Hub id"):
         mamba_ssm.utils.hf.load_config_hf(tmp_path / "absent")
+
+
+@pytest.mark.parametrize("is_fused", [True, False])
+def test_a_model_runs_with_only_the_attributes_that_the_official_one_pickles(is_fused):
+    model = m3.MambaLMHeadModel(m3.MambaConfig(16, 0, 2, 16, rms_norm=is_fused, fused_add_norm=is_fused))
+    ids = torch.randint(16, (2, 5))
+    want = model(ids).logits
+    for module in model.modules():
+        for ours_alone in ("_norms_add", "norm2", "gradient_checkpointing", "_initializer_cfg", "reset_parameters"):
+            vars(module).pop(ours_alone, None)
+    assert torch.equal(pickle.loads(pickle.dumps(model))(ids).logits, want)

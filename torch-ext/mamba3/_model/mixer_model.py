@@ -67,7 +67,7 @@ def init_weights(
 class MixerModel(Backbone):
     """From tokens to the last norm's output. The arguments are those of the configuration and of `create_block`."""
 
-    _norms_add = False
+    _norms_add = gradient_checkpointing = False  # also for a pickle of the official class
 
     def __init__(
         self,

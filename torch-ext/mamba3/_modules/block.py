@@ -74,6 +74,11 @@ class Block(nn.Module):
         if fused_add_norm and not isinstance(self.norm, (RMSNorm, nn.LayerNorm, AddNorm)):
             raise TypeError(f"norm_cls: fused_add_norm needs RMSNorm or nn.LayerNorm, got {type(self.norm).__name__}")
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "fused_add_norm" in state:  # which the official class stores too
+            vars(self).setdefault("_norms_add", False)
+
     def forward(
         self,
         hidden_states: Tensor,
