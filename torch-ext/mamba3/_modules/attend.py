@@ -68,7 +68,7 @@ def attend_within_documents(
     edges = [0, *bounds.tolist(), len(q)]
     lengths = [end - begin for begin, end in zip(edges, edges[1:])]
     before, *documents, after = zip(*[x[None].split(lengths, 1) for x in (q, k, v)])
-    outputs = [attend(*document, causal, scale) for document in documents if document[0].shape[1] > 0]
+    outputs = [attend(q, k, v, causal, scale) for q, k, v in documents if q.shape[1] > 0]
     return keep_where(is_inside, torch.cat([before[0], *outputs, after[0]], 1)[0]).reshape(shape)
 
 

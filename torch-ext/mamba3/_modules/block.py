@@ -69,7 +69,8 @@ class Block(nn.Module):
         self.fused_add_norm, self.residual_in_fp32 = fused_add_norm, residual_in_fp32
         has_mlp = mlp_cls is not nn.Identity
         self.norm, self.mixer = norm_cls(dim), mixer_cls(dim)
-        self.norm2, self.mlp = (norm_cls(dim), mlp_cls(dim)) if has_mlp else (None, None)
+        self.norm2 = norm_cls(dim) if has_mlp else None
+        self.mlp = mlp_cls(dim) if has_mlp else None
         self._norms_add = isinstance(self.norm, AddNorm)
         if fused_add_norm and not isinstance(self.norm, (RMSNorm, nn.LayerNorm, AddNorm)):
             raise TypeError(f"norm_cls: fused_add_norm needs RMSNorm or nn.LayerNorm, got {type(self.norm).__name__}")

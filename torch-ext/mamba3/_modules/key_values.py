@@ -117,7 +117,8 @@ def attend_to_cache(
     q: Tensor, rows: Rows, positions: Tensor, tokens: Optional[Tokens], is_packed: bool, causal: bool, scale: Any
 ) -> Tensor:
     """After `append`. With `cu_seqlens` the host waits for the longest length, and pads the queries to it."""
-    shape, cache, counts = q.shape, rows.key_values, q.shape[1]
+    shape, cache = q.shape, rows.key_values
+    counts: Any = shape[1]
     if is_packed:
         assert tokens is not None
         counts = tokens.bounds.diff()[:, None]

@@ -98,7 +98,8 @@ class Mamba(RecurrentMixer):
         return like.new_zeros(*rows, self.d_conv, dtype=dtype), like.new_zeros(*rows, self.d_state, dtype=dtype)
 
     def _scan(self, u: Tensor, documents: Documents, cache: Optional[Sequence[Tensor]], is_continued: bool) -> Tensor:
-        xz, A, options = self.in_proj(u), decay_rates(self.A_log), {"D": self.D, "delta_softplus": True, **documents}
+        xz, A = self.in_proj(u), decay_rates(self.A_log)
+        options: dict[str, Any] = {"D": self.D, "delta_softplus": True, **documents}
         linears = self.x_proj, self.dt_proj, self.out_proj
         is_fused = cache is None and self.use_fast_path and self.activation in ("silu", "swish")
         if is_fused and self.x_proj.bias is None and all([is_unmodified_linear(x) for x in linears]):  # noqa: C419
