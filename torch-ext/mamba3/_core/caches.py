@@ -61,12 +61,15 @@ def states_of(
     layer: Any, inference_params: Any, sequences: int, allocate: Callable[[Any, int], Any], is_zeroed: bool = False
 ) -> Sequence[Tensor]:
     """A recurrent layer's states for this call."""
-    states = rows_in_use(whole_cache(layer, inference_params, sequences, allocate), inference_params, sequences)
+    states = inference_params.key_value_memory_dict.get(layer.layer_idx)
+    if states is None or states[0].shape[0] != sequences:
+        states = rows_in_use(whole_cache(layer, inference_params, sequences, allocate), inference_params, sequences)
     return [part.zero_() for part in states] if is_zeroed else states
 
 
-def warn_of_lost_gradient(layer: Any, u: Tensor, advice: str = "To decode, use torch.no_grad()") -> None:
-    if layer.training and u.requires_grad and torch.is_grad_enabled():
+def warn_of_lost_gradient(layer: Any, advice: str = "To decode, use torch.no_grad()") -> None:
+    """For a continued call whose input requires one."""
+    if layer.training and torch.is_grad_enabled():
         warn(
             "mamba3: with inference_params past offset 0 the layer records nothing for autograd, so its input and its "
             f"parameters get no gradient. {advice}"

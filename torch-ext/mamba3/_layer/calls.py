@@ -35,7 +35,8 @@ def forward(
         assert final is not None
         _store(cache, final)
         return out
-    warn_of_lost_gradient(layer, u, "To train across calls, use forward_with_state; to decode, use torch.no_grad()")
+    if u.requires_grad:
+        warn_of_lost_gradient(layer, "To train across calls, use forward_with_state; to decode, use torch.no_grad()")
     if cu_seqlens is None and (u.dim() == 2 or u.shape[1] == 1):
         return step(layer, u, cache, None, None, None)
     return prefill(layer, u, seq_idx, cu_seqlens, cache, None, None)

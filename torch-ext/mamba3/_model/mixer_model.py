@@ -86,10 +86,10 @@ class MixerModel(Backbone):
         device: Device = None,
         dtype: Optional[torch.dtype] = None,
     ) -> None:
-        mixers, norms = (ssm_cfg, attn_layer_idx, attn_cfg), (norm_epsilon, rms_norm, residual_in_fp32, fused_add_norm)
+        layers = d_model, d_intermediate, ssm_cfg, attn_layer_idx, attn_cfg
 
         def block_at(index: int) -> Block:
-            return create_block(d_model, d_intermediate, *mixers, *norms, index, device, dtype)
+            return create_block(*layers, norm_epsilon, rms_norm, residual_in_fp32, fused_add_norm, index, device, dtype)
 
         norm_cls = _norm_class(rms_norm, norm_epsilon, device, dtype)
         super().__init__(vocab_size, d_model, n_layer, block_at, norm_cls, device=device, dtype=dtype)

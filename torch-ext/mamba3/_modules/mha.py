@@ -103,7 +103,8 @@ class MHA(nn.Module):
         sequences = count_sequences("x", x, self.embed_dim, cu_seqlens)
         if inference_params is None or inference_params.seqlen_offset == 0:
             return self._mix(x, sequences, inference_params, seq_idx, cu_seqlens, False)
-        warn_of_lost_gradient(self, x)
+        if x.requires_grad:
+            warn_of_lost_gradient(self)
         with torch.no_grad():
             return self._mix(x, sequences, inference_params, seq_idx, cu_seqlens, True)
 

@@ -37,7 +37,8 @@ class RecurrentMixer(nn.Module):
         cache = self._get_states_from_cache(inference_params, sequences)
         if inference_params.seqlen_offset == 0:
             return self._scan(u, documents, cache, False)
-        warn_of_lost_gradient(self, u)
+        if u.requires_grad:
+            warn_of_lost_gradient(self)
         if u.shape[1] == 1 and documents["cu_seqlens"] is None:
             return self.step(u, *cache)[0]
         with torch.no_grad():
