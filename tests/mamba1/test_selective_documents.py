@@ -108,7 +108,7 @@ def test_a_nan_stays_in_its_document(device, name, mark):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
     ("lengths", "dim"),
-    [([63, 1, 200, 0, 56, 3, 5, 120], 40), ([2500, 0, 60, 3, 1, 128, 1500, 9], 40), ([100, 0, 28, 3, 133], 2200)],
+    [([63, 1, 200, 0, 56, 3, 5, 120], 40), ([2500, 0, 60, 3, 1, 128, 1500, 9], 40), ([100, 0, 28, 3, 133], 4300)],
     ids=["cut", "long_pieces", "uncut"],
 )
 @pytest.mark.parametrize("form", [{}, {"B": "constant"}, {"C": "constant", "B": 2}], ids=["varying", "B", "C"])

@@ -72,8 +72,8 @@ def untraced() -> Iterator[None]:
 
 def saved_tensor_hooks_work() -> bool:
     """Whether hooks may be set, and would see tensors with storage in a graph that autograd itself will run."""
-    is_traced = torch.compiler.is_compiling() or _jit_is_tracing()
-    return not is_traced and not transforms_are_active() and torch._C._autograd._saved_tensors_hooks_is_enabled()
+    are_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+    return are_allowed and not (torch.compiler.is_compiling() or _jit_is_tracing() or transforms_are_active())
 
 
 def current_saved_tensor_hooks() -> Any:
