@@ -141,7 +141,12 @@ class Chain {
   // What passes from tile to tile waits in `boundary`.
   template <bool kBackwards>
   static __device__ __forceinline__ float take(const float* boundary) {
-    return own_run() == (kBackwards ? kRuns - 1 : 0) ? *boundary : 0.f;
+    const float carried = own_run() == (kBackwards ? kRuns - 1 : 0) ? *boundary : 0.f;
+#ifdef MAMBA3_EVERY_LANE_ARRIVES
+    __syncwarp();  // another lane overwrites it with what a shuffle makes of it, an order that racecheck does not
+                   // follow
+#endif
+    return carried;
   }
   template <bool kBackwards>
   __device__ __forceinline__ void leave(float* boundary, float entering, float value) const {

@@ -48,7 +48,10 @@ def target_on(device, path):
 
 
 def run_scan(target, call):
-    explicit_gradients(target.backward, call, random_cotangents(target, call))
+    cotangents = random_cotangents(target, call)
+    if target.path == "hopper":  # the shared edges kernel would add this to dv, whose TMA stores initcheck cannot see
+        del cotangents["state.v"]
+    explicit_gradients(target.backward, call, cotangents)
     if state := call.get("initial_state"):
         slots = torch.arange(len(state.ssm), device=target.device) * 2 - 1  # from before the pool to past it
         slots[0] = -1 if len(slots) > 1 else 0
