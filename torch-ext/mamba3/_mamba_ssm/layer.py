@@ -49,7 +49,7 @@ class Mamba3(module.Mamba3):
 
     default_activation: Optional[str] = None
 
-    @functools.wraps(module.Mamba3.__init__)
+    @functools.wraps(module.Mamba3.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._take_defaults()

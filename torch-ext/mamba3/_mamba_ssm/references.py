@@ -88,7 +88,7 @@ def ssd_chunk_scan_combined_ref(
     dt_softplus: bool = False,
 ) -> Tensor:
     """`mamba_chunk_scan_combined`, token by token."""
-    tensors = [*_wide(x, dt, A, B, C), chunk_size, *_wide(D, z, dt_bias)]
+    tensors: list[Any] = [*_wide(x, dt, A, B, C), chunk_size, *_wide(D, z, dt_bias)]
     return mamba_chunk_scan_reference(*tensors, dt_softplus=dt_softplus).to(x.dtype)  # type: ignore[misc]
 
 
