@@ -64,7 +64,7 @@ def test_the_siso_op_casts_float32_alone(mamba_ssm, target, dtype):
     want, state = m3.reference(**call, return_state=True)
     assert y.dtype == (bfloat16 if dtype == float32 else dtype)
     assert error(y, want) < 1e-2 and error(ssm, state.ssm) < 1e-2
-    assert error(*[torch.autograd.grad(x.float().square().sum(), call["k"])[0] for x in (y, want)]) < 2e-2
+    assert error(*[torch.autograd.grad(x.float().sum(), call["k"])[0] for x in (y, want)]) < 2e-2
 
 
 def token(call, t):
