@@ -111,6 +111,15 @@ def test_each_gradient_when_it_alone_is_wanted(case, hopper):
 
 
 @each_differentiable_case
+def test_a_result_can_be_changed_in_place(case, hopper):
+    for call in (case.make_call(), on_meta(case.make_call())):
+        make_trainable(call)
+        for x in tensors_in(case.run(**call)).values():
+            if x.requires_grad:
+                assert x.add_(1).grad_fn is not None
+
+
+@each_differentiable_case
 def test_gradients_from_each_result_alone(case, hopper):
     """A kernel path may give zeros where the torch path gives nothing, but must not lose a gradient."""
 

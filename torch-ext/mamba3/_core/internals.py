@@ -48,6 +48,10 @@ def transforms_are_active() -> bool:
     return not torch.compiler.is_compiling() and (forward_ad._current_level >= 0 or func_transforms_are_active())
 
 
+def is_view(x: Tensor) -> bool:
+    return x._is_view()
+
+
 def has_tangent(x: Tensor) -> bool:
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
 

@@ -32,8 +32,9 @@ def differentiable(operator: Any, save: Save, differentiate: Differentiate) -> C
     def forward(ctx: Any, arguments: tuple[Any, ...], *tensors: Optional[Tensor]) -> Any:
         with internals.below_autograd():
             result = operator(*arguments)
+            result = _whole(result) if isinstance(result, Tensor) else tuple(map(_whole, result))
             save(ctx, arguments, result)
-        return tuple(result) if returns_list else result
+        return result
 
     def backward(ctx: Any, *doutputs: Optional[Tensor]) -> tuple[Optional[Tensor], ...]:
         needed = ctx.needs_input_grad[1:]
@@ -61,6 +62,11 @@ def differentiable(operator: Any, save: Save, differentiate: Differentiate) -> C
     _library.impl(operator, record, "Autograd")
     torch.library.register_vmap(operator, lambda info, axes, *arguments: _map(operator, info, axes, arguments))
     return call
+
+
+def _whole(x: Optional[Tensor]) -> Optional[Tensor]:
+    """A channel-last result is allocated as a view, and autograd refuses `y += ...` on a Function's view."""
+    return x.detach() if x is not None and internals.is_view(x) else x
 
 
 def gradient(operator: Any) -> Callable[..., Any]:
