@@ -85,13 +85,18 @@ def headline() -> str:
     rows = recorded("scan", case="1.5b", path="hopper", dtype="bfloat16")
     scan = {(row["pass"], row["rank"]): f"{speedup(row):.1f}" for row in rows if row["rank"] in (1, 4)}
     layer = [speedup(recorded("layer", case="backward", rank=rank)[0]) for rank in (1, 4)]
+    steps = [
+        f"{step_speedup(recorded('training', op='eager', case=case, rank=1)[0]):.1f}"
+        for case in ("187m-8", "440m-8", "1.5b-4")
+    ]
     where = "Side by side on one H100" if all(row.get("official run") == "same" for row in rows) else "On an H100"
     return (
         f"{where}, the scan of a 1.5B model's layer runs its forward {scan[FORWARD, 1]} times (SISO) and "
         f"{scan[FORWARD, 4]} times (MIMO)\nas fast as the official kernels, and forward plus backward "
         f"{scan[BACKWARD, 1]} and {scan[BACKWARD, 4]} times. With its projections, the whole layer\n"
         f"trains {layer[0]:.1f} and {layer[1]:.1f} times as fast. "
-        "[Performance](docs/performance.md) has the times and the method."
+        f"A whole training step of the 187M, 440M and 1.5B models is {steps[0]}, {steps[1]} and {steps[2]} times\n"
+        "as fast as the official model's. [Performance](docs/performance.md) has the times and the method."
     )
 
 
@@ -176,6 +181,22 @@ def model() -> str:
     )
 
 
+def training() -> str:
+    rows = recorded("training")
+    lines = {row["case"] + ", rank 4" * (row["rank"] == 4): {"case": row["case"], "rank": row["rank"]} for row in rows}
+    ahead = Column("speedup", "official ms", lambda row: f"{step_speedup(row):.1f}x")
+    memory = [figure("peak GiB", "peak GiB", "{:.1f}"), figure("official GiB", "official", "{:.1f}")]
+    eager = [figure("ms"), figure("official ms", "official"), ahead, *memory]
+    ways = {"compiled, in one graph": {"op": "graph"}, "with FP8": {"op": "fp8"}}
+    return tables(
+        table("Eager", rows, lines, {"ms": {"op": "eager"}}, eager), table("ms", rows, lines, ways, [figure("ms")])
+    )
+
+
+def step_speedup(row: Row) -> float:
+    return row["official ms"] / row["ms"]
+
+
 def op_table(benchmark: str, op: str, corner: str, groups: Filters = BOTH_PASSES) -> str:
     rows = recorded(benchmark, op=op)
     return table(f"{corner}, us", rows, by_case(rows), groups, [US, ROOFLINE, OFFICIAL[0], TORCH])
@@ -211,6 +232,7 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "step": step,
     "layer": layer,
     "model": model,
+    "training": training,
     "mamba2": lambda: op_table("family", "ssd", "B x S x H"),
     "mamba1": mamba1,
     "conv_and_norm": conv_and_norm,

@@ -24,6 +24,7 @@ def _forget_answers():
                 if hasattr(type(value), "cache_clear"):
                     value.cache_clear()
     m3._scan.decode._launches.clear()
+    m3._layer.mixing._checked.clear()
 
 
 @contextlib.contextmanager

@@ -91,7 +91,7 @@ def version_of(x: Tensor) -> int:
 
 def direct_apply(formula: Any) -> Callable[..., Any]:
     """`formula.apply` without its Python wrapper, whose work is all for torch.func."""
-    return super(torch.autograd.Function, formula).apply  # type: ignore[misc]
+    return super(torch.autograd.Function, formula).apply
 
 
 def schema_of(operator: Any) -> torch.FunctionSchema:
