@@ -104,9 +104,9 @@ clean:
 
 environment: $(ENVIRONMENT)
 
-.venv/installed: tools/requirements.txt
+.venv/installed: tools/requirements.txt tools/requirements-integration.txt
 	test -x .venv/bin/python || python3 -m venv .venv
-	.venv/bin/python -m pip install --disable-pip-version-check --quiet '$(TORCH)' -r $<
+	.venv/bin/python -m pip install --disable-pip-version-check --quiet '$(TORCH)' $(addprefix -r ,$^)
 	touch $@
 
 $(NEWER)/installed: tools/requirements.txt tools/requirements-newer.txt
