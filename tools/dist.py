@@ -2,6 +2,7 @@
 
 A wheel holds the Python package once and every variant's extension. Its _ops.py imports the one that fits torch.
 An editable wheel holds only those, and an __init__.py that finds the rest in the checkout.
+The packages in integrations/ go in beside it, or into an editable wheel as a .pth file that names that folder.
 """
 
 from __future__ import annotations
@@ -114,13 +115,21 @@ def pack_wheel(root: Path, output: Path, destination: Path, system: str, editabl
             tag = f"cp39-abi3-{system}_{platform.machine()}"
             return {**super().get_default_build_data(), "pure_python": False, "tag": tag}
 
-    with tempfile.TemporaryDirectory() as package:
+    package = Project.open(root).name
+    files = {f"{package}/{name}": data for name, data in files.items()}
+    files.update(_integration_files(root / "integrations", package, editable))
+    with tempfile.TemporaryDirectory() as site:
         for name, data in files.items():
-            Path(package, name).parent.mkdir(parents=True, exist_ok=True)
-            Path(package, name).write_bytes(data)
-        selection = {"bypass-selection": True, "force-include": {package: Project.open(root).name}}
+            Path(site, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(site, name).write_bytes(data)
+        selection = {"bypass-selection": True, "force-include": {str(top): top.name for top in Path(site).iterdir()}}
         config["tool"] = {"hatch": {"build": {"targets": {"wheel": selection}}}}
         return Path(next(Builder(str(root), config=config).build(directory=str(destination), versions=["standard"])))
+
+
+def _integration_files(folder: Path, package: str, editable: bool) -> dict[str, bytes]:
+    modules = {file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.glob("*/**/*.py")}
+    return {f"{package}_integrations.pth": os.fsencode(folder) + b"\n"} if editable and modules else modules
 
 
 def main() -> None:

@@ -18,6 +18,12 @@ from tools import dist
 from tools.builder.project import Project, read_toml
 
 OFFLINE = ["--no-build-isolation", "--no-deps", "--no-index", "--no-compile"]
+USE_THE_INTEGRATION = """
+import mamba3_transformers as hf, torch, transformers
+hf.Mamba3ForCausalLM(hf.Mamba3Config(d_model=32, n_layer=1, vocab_size=16)).save_pretrained("saved")
+tokens = transformers.AutoModelForCausalLM.from_pretrained("saved").generate(torch.tensor([[1, 2]]), max_new_tokens=3)
+print(hf.__file__, hf.package.m3.__file__, tuple(tokens.shape))
+"""
 
 
 def test_pip_without_nvcc_installs_the_cpu_variant_and_says_so(tmp_path):
@@ -29,11 +35,16 @@ def test_pip_without_nvcc_installs_the_cpu_variant_and_says_so(tmp_path):
     script = "import first_use, mamba3; first_use.check(mamba3)"
     assert f"It runs from {tmp_path}/mamba3/" in python("-c", script, cwd=tmp_path, PYTHONPATH=Path(__file__).parent)
 
+    pytest.importorskip("transformers")
+    output = python("-c", USE_THE_INTEGRATION, cwd=tmp_path, LOCAL_KERNELS="", HF_HUB_OFFLINE="1")
+    assert f"{tmp_path}/mamba3_transformers/__init__.py {tmp_path}/mamba3/__init__.py (1, 5)" in output
+
 
 def test_an_editable_install_follows_the_checkout(tmp_path):
     settings = (REPOSITORY / "pyproject.toml").read_text().partition("[project]")[0]
     checkout = write(tmp_path / "with space", BARE_FILES)
     write(checkout, {"pyproject.toml": settings + '[project]\nname = "tiny"\nversion = "1.0"\n'})
+    write(checkout, {"integrations/tiny_plugin/__init__.py": ""})
     shutil.copytree(REPOSITORY / "tools", checkout / "tools")
     python("-m", "pip", "install", *OFFLINE, "--target", tmp_path / "site", "--editable", checkout)
 
@@ -42,6 +53,8 @@ def test_an_editable_install_follows_the_checkout(tmp_path):
     write(package, {"added.py": "from ._ops import ops\n\nANSWER = 42\n"})
     output = python("-c", "import tiny; print(tiny.ANSWER, tiny.__file__)", cwd=tmp_path / "site")
     assert f"42 {package / '__init__.py'}" in output
+    script = "import site; site.addsitedir('.'); import tiny_plugin; print(tiny_plugin.__file__)"
+    assert f"{checkout}/integrations/tiny_plugin/" in python("-c", script, cwd=tmp_path / "site")
     assert not [*package.glob("_ops.py"), *package.glob("*.so")]
 
 
@@ -50,7 +63,7 @@ def test_the_source_distribution_holds_what_a_build_reads(tmp_path, monkeypatch)
     with tarfile.open(tmp_path / dist.build_sdist(str(tmp_path))) as archive:
         held = {name.partition("/")[2] for name in archive.getnames()}
     project = Project.open(REPOSITORY)
-    modules = [*project.python_files(), *project.root.glob("tools/**/*.py")]
+    modules = [*project.python_files(), *project.root.glob("tools/**/*.py"), *project.root.glob("integrations/**/*.py")]
     needed = {"build.toml", "pyproject.toml", "README.md", "LICENSE", *project.listed_sources()}
     assert needed | {file.relative_to(project.root).as_posix() for file in modules} <= held
     assert not [name for name in held if name.endswith((".so", ".o", ".pyc"))]
