@@ -39,6 +39,8 @@ class InOneGraph:
             self.batch = batch.clone()
             with torch.cuda.graph(self.graph, stream=self.stream):
                 self.loss = self.step(self.batch)
+        if batch.shape != self.batch.shape:  # a last batch of one row would be broadcast
+            raise ValueError(f"the graph takes batches of shape {tuple(self.batch.shape)}, got {tuple(batch.shape)}")
         self.batch.copy_(batch)
         self.graph.replay()
         return self.loss.clone()
@@ -89,4 +91,5 @@ def use_fp8(model: Any) -> None:
         # The last rows give dt, A, trap and the angles. The scan sums those over the sequence, so they keep their bits.
         mixer.in_proj = FP8Linear(mixer.in_proj, mixer.in_proj.out_features - 3 * mixer.nheads - mixer.num_rope_angles)
         for parent, name in ((mixer, "out_proj"), (block.mlp, "fc1"), (block.mlp, "fc2")):
-            setattr(parent, name, FP8Linear(getattr(parent, name), getattr(parent, name).out_features))
+            if parent is not None:
+                setattr(parent, name, FP8Linear(getattr(parent, name), getattr(parent, name).out_features))

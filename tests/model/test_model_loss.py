@@ -148,6 +148,27 @@ def test_embeddings_in_and_hidden_states_out(target):
     assert all(x.isfinite().all() for x in results(model, out.logits.sum()).values())
 
 
+def test_the_backbone_takes_either_ids_or_embeddings():
+    backbone, ids = make_model(CPU, n_layer=1).backbone, random_tokens(CPU, 1, 4)
+    assert torch.equal(backbone(inputs_embeds=backbone.embedding(ids)), backbone(ids))
+    with pytest.raises(ValueError, match="exactly one"):
+        backbone(ids, inputs_embeds=backbone.embedding(ids))
+
+
+def test_torch_func_is_told_of_the_loss_that_it_can_differentiate():
+    model, ids = make_model(CPU, n_layer=1), random_tokens(CPU, 1, 4)
+
+    def gradients(**keywords):
+        return torch.func.grad(
+            lambda weights: torch.func.functional_call(model, weights, ids, {"labels": ids, **keywords}).loss
+        )(dict(model.named_parameters()))
+
+    with pytest.raises(RuntimeError, match=r"mamba3: .* output_logits=True"):
+        gradients()
+    want = results(model, model(ids, labels=ids).loss)
+    assert_near({"loss": want["loss"], **gradients(output_logits=True)}, want, CPU.dtype)
+
+
 def test_without_labels_the_result_has_one_field():
     (logits,) = make_model(CPU)(random_tokens(CPU, 1, 4), attention_mask=torch.ones(1, 4), num_last_tokens=1)
     assert logits.shape[:2] == (1, 1)
@@ -160,6 +181,8 @@ def test_without_labels_the_result_has_one_field():
         ({"labels": torch.ones(1, 3).long()}, "labels: expected shape"),
         ({"labels": torch.ones(1, 4).long(), "num_last_tokens": 1}, "num_last_tokens: .* output_logits"),
         ({"num_items_in_batch": 3}, "num_items_in_batch: .* labels"),
+        ({"labels": torch.ones(1, 4).long(), "num_items_in_batch": -3}, "num_items_in_batch: .* at least 0"),
+        ({"labels": torch.ones(1, 4).long(), "num_items_in_batch": torch.ones(2)}, "num_items_in_batch: .* one number"),
         ({"attention_mask": torch.ones(1, 5)}, "attention_mask: expected shape"),
         ({"inputs_embeds": torch.ones(1, 4, 16)}, "exactly one"),
         ({"input_ids": None, "inputs_embeds": torch.ones(1, 4, 15)}, "inputs_embeds: expected shape"),

@@ -106,10 +106,14 @@ def _check_transforms(name: str, tensors: Sequence[Optional[Tensor]], is_recorde
 
 
 def _unsupported(name: str, limit: str) -> RuntimeError:
-    return RuntimeError(
-        f'mamba3: the operator {name} {limit}. The reference functions have no such limit, nor has path="torch" of '
-        "the Mamba-3 and Mamba-2 scans outside torch.compile"
-    )
+    if name.startswith("linear_cross_entropy"):
+        advice = "The cross_entropy of the logits has no such limit, and a model takes that with output_logits=True"
+    else:
+        advice = (
+            'The reference functions have no such limit, nor has path="torch" of the Mamba-3 and Mamba-2 scans '
+            "outside torch.compile"
+        )
+    return RuntimeError(f"mamba3: the operator {name} {limit}. {advice}")
 
 
 def _map(operator: Any, info: Any, axes: Sequence[Any], arguments: Sequence[Any]) -> tuple[Any, int]:

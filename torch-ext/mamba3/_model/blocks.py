@@ -73,7 +73,7 @@ class Backbone(nn.Module):
 
     def forward(
         self,
-        input_ids: Optional[Tensor],
+        input_ids: Optional[Tensor] = None,
         inference_params: Any = None,
         *,
         inputs_embeds: Optional[Tensor] = None,
@@ -81,6 +81,8 @@ class Backbone(nn.Module):
         **mixer_kwargs: Any,
     ) -> Any:
         """The last norm's output. With `output_hidden_states`, it ends a tuple of the stream that enters each block."""
+        if (input_ids is None) == (inputs_embeds is None):
+            raise ValueError("give exactly one of input_ids and inputs_embeds")
         branch, residual = self.embedding(input_ids) if inputs_embeds is None else inputs_embeds, None
         streams = []
         for block in self.layers:

@@ -82,6 +82,8 @@ def forget_earlier_documents(inference_params: Any, positions: Tensor, cu_seqlen
         firsts = cu_seqlens[:-1].long().clamp(0, positions.shape[1] - 1)
         is_new = (positions[0].index_select(0, firsts) == 0) & (cu_seqlens[1:] > cu_seqlens[:-1])
     for key, cache in inference_params.key_value_memory_dict.items():
+        if not isinstance(cache, (tuple, list)) or not cache or not isinstance(cache[0], Tensor):
+            continue  # kept by a mixer of the user's, in a layout of its own
         if key_values.holds_keys(cache):
             key_values.forget_documents(inference_params, key, is_new)
             continue

@@ -14,7 +14,7 @@ from .batch import context_group_of, read_batch
 from .blocks import Backbone, make_backbone
 from .config import read_config
 from .generate import Extras, Generated, Prompts, generate
-from .loss import mean_loss, summed_loss
+from .loss import check_count, mean_loss, summed_loss
 from .sampling import Sampler
 from .sources import Folder, open_source
 
@@ -58,7 +58,8 @@ class LanguageModel(nn.Module):
 
     def to_empty(self, *, device: Device, recurse: bool = True) -> Any:
         """As for any module, but a tied head stays tied."""
-        was_tied = self.lm_head.weight is self.backbone.embedding.weight
+        head = getattr(self.lm_head, "weight", None)  # a module of the user's may have none
+        was_tied = head is not None and head is getattr(getattr(self.backbone, "embedding", None), "weight", None)
         super().to_empty(device=device, recurse=recurse)
         if was_tied:
             self.tie_weights()
@@ -107,8 +108,8 @@ class LanguageModel(nn.Module):
         wants_logits = labels is None if output_logits is None else output_logits
         if num_last_tokens > 0 and not wants_logits:
             raise ValueError("num_last_tokens: it chooses among the logits, so expected output_logits=True")
-        if num_items_in_batch is not None and labels is None:
-            raise ValueError("num_items_in_batch: it divides the loss, so expected labels beside it")
+        if num_items_in_batch is not None:
+            check_count(num_items_in_batch, labels)
         if not self._positions_restart_caches and inference_params is not None and inference_params.seqlen_offset > 0:
             position_ids = None
         group = context_group_of(self.backbone)

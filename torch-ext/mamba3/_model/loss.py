@@ -52,6 +52,16 @@ def summed_loss(head: nn.Module, hidden: Tensor, targets: Tensor, logits: Option
     return F.cross_entropy(rows, targets.flatten(), ignore_index=IGNORED, reduction="sum")
 
 
+def check_count(count: Union[Tensor, int], labels: Optional[Tensor]) -> None:
+    if labels is None:
+        raise ValueError("num_items_in_batch: it divides the loss, so expected labels beside it")
+    if isinstance(count, Tensor):
+        if count.numel() != 1:
+            raise ValueError(f"num_items_in_batch: expected one number, got shape {tuple(count.shape)}")
+    elif count < 0:
+        raise ValueError(f"num_items_in_batch: expected a number that is at least 0, got {count}")
+
+
 def mean_loss(total: Tensor, targets: Tensor, count: Union[Tensor, int, None], group: Any) -> Tensor:
     """With a `group`, every rank gets the whole sequence's mean, whose gradient is the average of the ranks'."""
     sums = torch.stack([total.detach().double(), (targets != IGNORED).sum().double()])
