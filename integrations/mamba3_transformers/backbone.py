@@ -1,6 +1,5 @@
 """`Mamba3Model`: the modules of a `Mamba3LM` up to its head, run by that class's own `forward`."""
 
-import copy
 from dataclasses import dataclass
 from typing import Any, ClassVar, Optional
 
@@ -54,9 +53,8 @@ class Mamba3Model(Mamba3PreTrainedModel):
 
     def _with_head(self, head: nn.Module) -> Any:
         """A `Mamba3LM` of the present modules. It serves one call, because adapters and replicas replace them."""
-        model, backbone = map(copy.copy, self._shells)
-        model._modules, backbone._modules = {"backbone": backbone, "lm_head": head}, self._modules
-        return model
+        model, backbone = self._shells
+        return _with_children(model, {"backbone": _with_children(backbone, self._modules), "lm_head": head})
 
     @can_return_tuple
     def forward(
@@ -123,6 +121,14 @@ class Mamba3Model(Mamba3PreTrainedModel):
         device = self.norm_f.weight.device.type
         is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
         return torch.get_autocast_dtype(device) if is_on else None
+
+
+def _with_children(shell: nn.Module, children: dict[str, Any]) -> Any:
+    """A shallow copy. torch.compile cannot trace `copy.copy` of a module."""
+    module = object.__new__(type(shell))
+    for name, value in {**vars(shell), "_modules": children}.items():
+        object.__setattr__(module, name, value)
+    return module
 
 
 def _with_bounds_as_numbers(kwargs: dict[str, Any], rows: int, seqlen: int) -> dict[str, Any]:

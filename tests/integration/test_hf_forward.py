@@ -102,6 +102,12 @@ def test_a_copy_runs_its_own_modules(duplicate):
     assert torch.equal(other(tokens).logits, wanted) and not torch.equal(model(tokens).logits, wanted)
 
 
+def test_it_compiles_into_one_graph():
+    model, tokens = make_model().train(), random_tokens(CPU, 2, 8)
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    assert_near(compiled(tokens, labels=tokens).loss, model(tokens, labels=tokens).loss)
+
+
 def test_what_cannot_be_honoured_is_refused():
     model, tokens = make_model(), random_tokens(CPU, 2, 5)
     with pytest.raises(ValueError, match="output_attentions"):

@@ -2,7 +2,9 @@
 
 import copy
 import json
+import os
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -31,10 +33,11 @@ SIZES = (9, 3, 12, 5)
 
 @pytest.fixture(autouse=True)
 def fresh_accelerator():
-    """accelerate keeps its device and precision for the whole process."""
+    """accelerate keeps its device and precision for the whole process, partly in the environment."""
     from accelerate.state import AcceleratorState
 
-    yield
+    with mock.patch.dict(os.environ):
+        yield
     AcceleratorState._reset_state(True)
 
 
@@ -63,7 +66,7 @@ def test_trainer_resumes_where_it_saved(target, tmp_path):
     settings.update(gradient_checkpointing=True, learning_rate=1e-3)
     start, trainer = weights_of(whole), make_trainer(whole, tmp_path, documents, **settings)
     trainer.train()
-    assert losses_of(trainer)[-1] < losses_of(trainer)[0]
+    assert whole.device.type == target.device and losses_of(trainer)[-1] < losses_of(trainer)[0]
     make_trainer(resumed, tmp_path / "again", documents, **settings).train(str(tmp_path / "checkpoint-2"))
     assert_near(weights_of(resumed) - start, weights_of(whole) - start, target.dtype, "gradient")
     assert torch.equal(weights_of(m3.Mamba3LM.from_pretrained(tmp_path / "checkpoint-4")), weights_of(whole))
@@ -122,6 +125,14 @@ def test_lora_on_all_linear_layers_merges_and_leaves_the_tied_head(target, chang
     reopened = m3.Mamba3LM.from_pretrained(tmp_path / "merged", target.device)
     assert torch.equal(reopened.backbone.embedding.weight, embedding)
     assert_near(reopened(tokens).logits, wanted, target.dtype)
+
+
+def test_a_tuned_prompt_stays_in_the_cache():
+    peft = pytest.importorskip("peft")
+    settings = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2, num_attention_heads=1)
+    adapted, tokens = peft.get_peft_model(make_model(vocab_size=56), settings), random_tokens(CPU, 2, 5)
+    out = adapted.generate(input_ids=tokens, max_new_tokens=3, return_dict_in_generate=True, output_logits=True)
+    assert_near(torch.stack(out.logits, 1), adapted(input_ids=out.sequences[:, :-1]).logits[:, -3:])
 
 
 @pytest.mark.parametrize("padding_free", [False, True], ids=["rows", "flat"])
