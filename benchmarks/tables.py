@@ -84,11 +84,15 @@ def tables(*texts: str) -> str:
 def headline() -> str:
     rows = recorded("scan", case="1.5b", path="hopper", dtype="bfloat16")
     scan = {(row["pass"], row["rank"]): f"{speedup(row):.1f}" for row in rows if row["rank"] in (1, 4)}
-    layer = [speedup(recorded("layer", case="backward", rank=rank)[0]) for rank in (1, 4)]
-    steps = [
-        f"{step_speedup(recorded('training', op='eager', case=case, rank=1)[0]):.1f}"
-        for case in ("187m-8", "440m-8", "1.5b-4")
+    layer_rows = [recorded("layer", case="backward", rank=rank)[0] for rank in (1, 4)]
+    step_rows = [recorded("training", op="eager", case=case, rank=1)[0] for case in ("187m-8", "440m-8", "1.5b-4")]
+    layer, steps = [speedup(row) for row in layer_rows], [f"{step_speedup(row):.1f}" for row in step_rows]
+    apart = [
+        name
+        for name, own in (("layer", layer_rows), ("model", step_rows))
+        if any(row.get("official run") == "separate" for row in own)
     ]
+    caveat = f" The times of the official {' and '.join(apart)} come from separate runs.\n" if apart else " "
     where = "Side by side on one H100" if all(row.get("official run") == "same" for row in rows) else "On an H100"
     return (
         f"{where}, the scan of a 1.5B model's layer runs its forward {scan[FORWARD, 1]} times (SISO) and "
@@ -96,7 +100,7 @@ def headline() -> str:
         f"{scan[BACKWARD, 1]} and {scan[BACKWARD, 4]} times. With its projections, the whole layer\n"
         f"trains {layer[0]:.1f} and {layer[1]:.1f} times as fast. "
         f"A whole training step of the 187M, 440M and 1.5B models is {steps[0]}, {steps[1]} and {steps[2]} times\n"
-        "as fast as the official model's. [Performance](docs/performance.md) has the times and the method."
+        f"as fast as the official model's.{caveat}[Performance](docs/performance.md) has the times and the method."
     )
 
 
