@@ -54,3 +54,31 @@ def test_positions_leave_a_cache_of_another_layout_alone(own):
     cache.seqlen_offset = 6
     torch.testing.assert_close(model(ids, torch.arange(6), cache).logits, model(ids).logits)
     assert not isinstance(own, torch.Tensor) or own.all()
+
+
+def test_a_reset_keeps_a_classifier_in_the_place_of_a_tied_head():
+    model = make_model(CPU, n_layer=1, tie_embeddings=True)
+    model.lm_head = nn.Linear(model.config.d_model, 3, bias=False)
+    before = model.lm_head.weight.clone()
+    model.reset_parameters()
+    assert model.lm_head.weight.shape == before.shape and not torch.equal(model.lm_head.weight, before)
+
+
+def saved_activation(model, folder, *state_dict):
+    model.save_pretrained(folder, *state_dict)
+    return m3.Mamba3LM.from_pretrained(folder).backbone.layers[0].mixer.A_activation
+
+
+def test_another_models_weights_are_saved_with_their_own_activation(tmp_path):
+    model, other = make_model(CPU, n_layer=1), make_model(CPU, n_layer=1)
+    other.backbone.layers[0].mixer.A_activation = "softplus"
+    assert saved_activation(model, tmp_path, other.state_dict()) == "softplus"
+    model.backbone.layers[0].mixer.A_activation = "heavy_tail"
+    assert saved_activation(model, tmp_path, other.state_dict()) == "heavy_tail"
+
+
+def test_an_activation_set_in_the_configuration_alone_draws_a_warning(tmp_path):
+    model = make_model(CPU, n_layer=1)
+    model.config.ssm_cfg["A_activation"] = "softplus"
+    with pytest.warns(UserWarning, match="not the configuration's 'softplus'"):
+        assert saved_activation(model, tmp_path) == "heavy_tail"

@@ -151,3 +151,9 @@ def test_jit_trace_as_the_first_call(target, op):
     dy, bounds = torch.randn_like(function(other)), TOLERANCES[target.dtype]
     assert error(traced(other), function(other)) < bounds.output
     assert error(gradient(traced, other, dy), gradient(function, other, dy)) < bounds.gradient
+
+
+def test_a_vectorized_jacobian_is_refused_by_name():
+    layer, u = m3.Mamba3(8, d_state=8, headdim=8), torch.randn(1, 3, 8)
+    with pytest.raises(RuntimeError, match=r"mamba3: .* vectorize=True"):
+        torch.autograd.functional.jacobian(layer, u, vectorize=True)

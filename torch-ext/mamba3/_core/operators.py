@@ -72,9 +72,17 @@ def _whole(x: Optional[Tensor]) -> Optional[Tensor]:
 def gradient(operator: Any) -> Callable[..., Any]:
     """`differentiable` for an operator that computes gradients, and has none itself."""
 
-    def refuse(*_: Any) -> Any:
-        raise _unsupported(internals.schema_of(operator).name.partition("::")[2], "has no second derivative")
+    schema = internals.schema_of(operator)
+    name = schema.name.partition("::")[2]
 
+    def refuse(*_: Any) -> Any:
+        raise _unsupported(name, "has no second derivative")
+
+    def refuse_batches(*_: Any) -> Any:
+        raise RuntimeError(f"mamba3: the operator {name} supports neither is_grads_batched nor vectorize=True")
+
+    if any(isinstance(x.type, torch.ListType) and "Tensor" in str(x.type) for x in schema.arguments):
+        _library.impl(operator, refuse_batches, "Batched")  # autograd's own vmap, which loops over the others
     return differentiable(operator, lambda *_: None, refuse)
 
 

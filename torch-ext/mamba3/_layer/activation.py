@@ -62,6 +62,20 @@ def is_known(layer: RecordsActivation) -> bool:
     return not layer._has_unknown_origin or layer._is_activation_chosen()
 
 
+def to_record(layer: RecordsActivation, metadata: Mapping[str, Any], configured: Any) -> str:
+    """For saving weights that may be another layer's. As in loading, their record yields only to the user's choice."""
+    if layer._is_activation_chosen():
+        return layer.A_activation
+    used = metadata.get(KEY, layer.A_activation)
+    if isinstance(configured, str) and configured != used:
+        warnings.warn(
+            f"mamba3: saving A_activation={used!r}, which the weights use, and not the configuration's {configured!r}; "
+            "to change it in a model that is built, set it on the layers",
+            stacklevel=1,
+        )
+    return used
+
+
 _last_load: Any = None
 
 

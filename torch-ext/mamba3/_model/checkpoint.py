@@ -50,17 +50,19 @@ def choose_activation(config: Config, A_activation: Optional[str]) -> Config:
 def save(model: Any, config: Config, blank: nn.Module, folder: Folder, state_dict: Mapping[str, Tensor]) -> None:
     """`blank` is a model without wrappers, such as adapters, which change the names in `model`."""
     layers = [module for module in model.modules() if isinstance(module, Mamba3)]
-    weights = matched_weights(unwrapped(state_dict, "state_dict"), blank, config.tie_embeddings, "state_dict")
+    names = [name for name, module in blank.named_modules() if isinstance(module, Mamba3)]
+    given = unwrapped(state_dict, "state_dict")
+    weights = matched_weights(given, blank, config.tie_embeddings, "state_dict")
     metadata = {}
-    if any(activation.is_known(layer) for layer in layers):
+    if names and any(activation.is_known(layer) for layer in layers):
         # The official code refuses a new key at the top of the configuration, and ignores one in `ssm_cfg`.
-        each = [layer.A_activation for layer in layers]
+        records, configured = metadata_of(given), config.ssm_cfg.get(activation.KEY)
+        each = [activation.to_record(layer, records.get(name, {}), configured) for name, layer in zip(names, layers)]
         recurrent = iter(each)
         by_block = [
             each[0] if index in config.attn_layer_idx else next(recurrent, None) for index in range(config.n_layer)
         ]
         ssm_cfg = {**config.ssm_cfg, activation.KEY: each[0] if len(set(each)) == 1 else by_block}
         config = read_config(dataclasses.replace(config, ssm_cfg=ssm_cfg))  # refuses what could not be loaded again
-        names = [name for name, module in blank.named_modules() if isinstance(module, Mamba3)]
         metadata = {name: {activation.KEY: own} for name, own in zip(names, each)}
     files.write_folder(folder, config, with_metadata(weights, metadata))

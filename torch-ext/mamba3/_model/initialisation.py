@@ -45,12 +45,22 @@ def reset(model: Any, settings: Mapping[str, Any]) -> None:
     for mixer in [module for module in order if isinstance(module, (Mamba3, RecurrentMixer))]:
         order.remove(mixer)
         order.insert(order.index(mixer.out_proj), mixer)  # it draws just before that child
-    if not model.config.tie_embeddings:
+    if not _is_to_be_tied(model):
         order += model.lm_head.modules()
     for module in (*order, model.backbone.embedding):
         if hasattr(module, "reset_parameters"):
             module.reset_parameters()
-    model.tie_weights()
+    if _is_to_be_tied(model):
+        model.tie_weights()
+
+
+def _is_to_be_tied(model: Any) -> bool:
+    """Not a head of another width, such as a classifier that the user has put in its place."""
+    rows, width = (
+        getattr(model.backbone.embedding, "num_embeddings", None),
+        getattr(model.lm_head, "out_features", None),
+    )
+    return model.config.tie_embeddings and (rows is None or width is None or rows == width)
 
 
 def zero_bias(module: nn.Module) -> None:
@@ -60,7 +70,7 @@ def zero_bias(module: nn.Module) -> None:
 
 def teach_modules(model: Any, settings: Mapping[str, Any]) -> None:
     embedding, head, std = model.backbone.embedding, model.lm_head, settings["initializer_range"]
-    is_tied = model.config.tie_embeddings
+    is_tied = _is_to_be_tied(model)
     if isinstance(embedding, nn.Embedding):
         teach(_draw_embedding, [embedding, head if is_tied else None], std)
     if is_tied and isinstance(head, nn.Linear):
