@@ -24,8 +24,8 @@ class Batch(NamedTuple):
 
 def context_group_of(backbone: Any) -> Any:
     """The first mixer tells, unless the user has wrapped or replaced it, its block or the backbone."""
-    layers = getattr(backbone, "layers", ())
-    first = getattr(layers[0], "mixer", None) if len(layers) > 0 else None
+    layers: Any = getattr(backbone, "layers", ())
+    first: Any = getattr(layers[0], "mixer", None) if len(layers) > 0 else None
     if not getattr(first, "spans_ranks", True):
         return None
     for module in [first] if hasattr(first, "context_group") else backbone.modules():
