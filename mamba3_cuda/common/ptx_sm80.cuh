@@ -164,6 +164,12 @@ __device__ __forceinline__ uint32_t load_global_if(bool wanted, const void* from
   return bits;
 }
 
+// With no branch around the store.
+__device__ __forceinline__ void store_global_if(bool wanted, float* to, float value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"(static_cast<int>(wanted)),
+               "l"(to), "f"(value));
+}
+
 __device__ __forceinline__ void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
@@ -207,6 +213,12 @@ __device__ __forceinline__ void load_matrices(uint32_t* to, uint32_t address) {
                  : "r"(address)
                  : "memory");
   }
+}
+
+// Of an 8 x 8 matrix of 16-bit elements, which a warp holds as load_matrices leaves it.
+__device__ __forceinline__ uint32_t transpose_matrix(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
 }
 
 // d (16 x 8) += a (16 x 16) b (16 x 8)

@@ -3,6 +3,7 @@
 #include <array>
 #include <stdexcept>
 
+#include "mamba3/fragments/spec.h"
 #include "mamba3/hopper/spec.h"
 #include "mamba3/portable/spec.h"
 #include "mamba3/scan/path.h"
@@ -14,8 +15,8 @@ namespace {
 using scan::PathSpec;
 using std::to_string;
 
-// The fastest first. The last serves every call that another does.
-constexpr std::array kSpecs{&hopper::kSpec, &portable::kSpec};
+// The fastest first. The last serves every call that another does. Neighbours of one name are one path to the caller.
+constexpr std::array kSpecs{&hopper::kSpec, &fragments::kSpec, &portable::kSpec};
 constexpr std::string_view kTorchPath = "torch";
 
 constexpr int kMaxHeaddim = 256;
@@ -79,7 +80,7 @@ std::string reason_for(const PathSpec& path, Op op, const Shape& s, const Device
   const std::string name(path.name);
   std::string reason = "the " + name + " kernel covers this card, dtype and shape";
   for (const PathSpec* faster : kSpecs) {
-    if (faster == &path) break;
+    if (faster->name == path.name) break;
     const std::string faster_name(faster->name);
     const scan::Obstacle obstacle = faster->obstacle(op, s, device);
     if (!obstacle) return "the " + name + " path was asked for, though " + faster_name + " is faster";
@@ -92,7 +93,9 @@ std::string reason_for(const PathSpec& path, Op op, const Shape& s, const Device
 
 std::vector<std::string_view> path_names() {
   std::vector names{kTorchPath};
-  for (const PathSpec* path : kSpecs) names.insert(names.begin() + 1, path->name);
+  for (const PathSpec* path : kSpecs) {
+    if (names.size() == 1 || names[1] != path->name) names.insert(names.begin() + 1, path->name);
+  }
   return names;
 }
 

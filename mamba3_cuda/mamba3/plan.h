@@ -29,6 +29,11 @@ inline std::string capability_of(const Device& device) {
   return std::to_string(device.major) + "." + std::to_string(device.minor);
 }
 
+// Of all the blocks on an SM together.
+constexpr int shared_bytes_per_sm(const Device& device) {
+  return 1024 * (device.major == 9 || device.major == 10 ? 228 : device.major == 8 && device.minor == 0 ? 164 : 100);
+}
+
 struct Plan {
   std::string_view path;
   int chunk_size;  // tokens per tile

@@ -75,7 +75,10 @@ def scan_with_bad_bounds(device, path, bounds):
 
 
 def scan_cases(path):
-    for spec in WHOLE + SPLIT + (ODD_SIZES if path == "portable" else []):
+    specs = WHOLE + SPLIT
+    if path == "portable":  # which has other kernels for the sizes of hopper
+        specs += [{"headdim": HOPPER.headdim, "d_state": HOPPER.d_state, **spec} for spec in specs] + ODD_SIZES
+    for spec in specs:
         yield Case(scan, {"path": path, **spec})
     for layout in ("aligned_projection", "odd_offset"):
         yield Case(strided_scan, {"path": path, "layout": layout})

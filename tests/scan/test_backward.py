@@ -6,6 +6,7 @@ import torch
 from support import (
     CPU,
     CUDA_TORCH,
+    FRAGMENTS,
     HOPPER,
     KERNELS,
     PORTABLE,
@@ -37,6 +38,11 @@ from support import (
 )
 
 
+def has_norm(target):
+    """For tests that would take every option. With a norm, the fragment kernels would leave the backward to others."""
+    return target != FRAGMENTS
+
+
 @pytest.mark.kernels_ci
 @cases.short_calls
 def test_matches_the_reference(target, spec):
@@ -56,11 +62,13 @@ def test_more_work_than_sms(target, spec):
     check_backward(target, make_call(target, **spec))
 
 
-@on(HOPPER, PORTABLE)
+@on(HOPPER, FRAGMENTS, PORTABLE)
 @pytest.mark.parametrize("ngroups", [1, 7])
 def test_heads_taken_in_rounds(target, ngroups):
     """Each empty sequence reserves a tile, so these make the backward take its heads in uneven rounds."""
-    call = make_call(target, lengths=(200, 0, 70), nheads=7, ngroups=ngroups, rank=2, norm=True, dtype=torch.float16)
+    call = make_call(
+        target, lengths=(200, 0, 70), nheads=7, ngroups=ngroups, rank=2, norm=has_norm(target), dtype=torch.float16
+    )
     cotangents = random_cotangents(target, call, return_state=False)
     padded = {**call, "cu_seqlens": torch.cat([call["cu_seqlens"], call["cu_seqlens"][-1].expand(6000)])}
     two_states_bytes = 2 * 2 * 64 * 128
@@ -82,7 +90,7 @@ def test_the_angle_gradient_is_as_accurate_at_any_length(target, seqlen, packed,
 @siso_and_mimo
 @pytest.mark.parametrize("layout", cases.LAYOUTS)
 def test_any_strides(target, rank, layout):
-    check_backward(target, cases.strided_call(target, layout, rank))
+    check_backward(target, cases.strided_call(target, layout, rank, has_norm(target)))
 
 
 @on(CPU, *KERNELS)
@@ -127,14 +135,14 @@ def test_gradient_of_one_output_alone(target, state, source):
 
 @on(CPU, *KERNELS)
 def test_each_gradient_when_it_alone_is_wanted(target):
-    call = make_call(target, rank=2, state=True, norm=True)
+    call = make_call(target, rank=2, state=True, norm=has_norm(target))
     cotangents = random_cotangents(target, call)
     want = exact_gradients(call, cotangents)
     got = {name: gradients(target.forward, call, cotangents, wanted=[name])[name] for name in want}
     assert_close(got, want, target.dtype)
 
 
-@on(HOPPER, PORTABLE)
+@on(HOPPER, FRAGMENTS, PORTABLE)
 def test_unwanted_gradients_take_no_memory(target):
     call = make_call(target, batch=4, seqlen=1024, nheads=32)
     run = functools.partial(gradients, target.forward, call, random_cotangents(target, call, return_state=False))
@@ -155,7 +163,7 @@ def test_unwanted_gradients_take_no_memory(target):
                 {"dtype": torch.bfloat16, "parameter_dtype": torch.bfloat16, "state": True, "ssm_dtype": torch.float16},
             ],
         )
-        for target in (CPU, HOPPER, PORTABLE)
+        for target in (CPU, HOPPER, FRAGMENTS, PORTABLE)
     ]
 )
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
@@ -181,7 +189,7 @@ def test_explicit_backward_keeps_the_callers_shapes(target):
 @on(CPU, *KERNELS)
 @pytest.mark.parametrize("size", [{"batch": 0}, {"seqlen": 0}, {"lengths": ()}, {"lengths": (0, 0)}], ids=str)
 def test_no_tokens(target, size):
-    call = make_call(target, **size, rank=2, state=True, norm=True)
+    call = make_call(target, **size, rank=2, state=True, norm=has_norm(target))
     cotangents = random_cotangents(target, call)
     want = {name: torch.zeros_like(x) for name, x in tensors_of(call).items()}
     want.update({f"initial_{name}": x for name, x in without(cotangents, "y").items()})
@@ -207,7 +215,7 @@ def test_gradients_cross_a_handed_over_state(target, rank, cut):
 @siso_and_mimo
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 def test_a_poisoned_sequence_reaches_no_other(target, rank, value):
-    call, span = make_call(target, lengths=(37, 50, 0, 70), rank=rank, state=True, norm=True), slice(37, 87)
+    call, span = make_call(target, lengths=(37, 50, 0, 70), rank=rank, state=True, norm=has_norm(target)), slice(37, 87)
     cotangents = random_cotangents(target, call)
     poisoned = with_tensors(call, cases.poison(call, span, value, sequence=1))
     got = gradients(target.forward, poisoned, cases.poison(cotangents, span, value, sequence=1))
@@ -218,7 +226,7 @@ def test_a_poisoned_sequence_reaches_no_other(target, rank, value):
 @on(CPU, *KERNELS)
 @siso_and_mimo
 def test_tokens_outside_the_bounds_reach_no_gradient_and_get_zero(target, rank):
-    call = make_call(target, lengths=(5, 40, 70, 90), rank=rank, norm=True, norm_eps=0.0)
+    call = make_call(target, lengths=(5, 40, 70, 90), rank=rank, norm=has_norm(target), norm_eps=0.0)
     call["cu_seqlens"] = call["cu_seqlens"][1:-1]
     cotangents = random_cotangents(target, call)
     want = exact_gradients(call, cotangents)

@@ -5,7 +5,10 @@ import torch
 from support import (
     CPU,
     CUDA_TORCH,
+    HOPPER,
     KERNELS,
+    PORTABLE,
+    PORTABLE_FLOAT32,
     assert_equal,
     m3,
     make_call,
@@ -156,7 +159,7 @@ def test_mistakes(name, value):
         plan(**{name: value})
 
 
-@on(CPU, CUDA_TORCH._replace(dtype=torch.float64), *KERNELS)
+@on(CPU, CUDA_TORCH._replace(dtype=torch.float64), HOPPER, PORTABLE, PORTABLE_FLOAT32)
 def test_a_call_takes_the_path_that_dispatch_names(target):
     call = make_call(target)
     named = plan_for("forward", target._replace(path=None), call).path

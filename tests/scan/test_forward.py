@@ -5,6 +5,7 @@ import torch
 from support import (
     CPU,
     CUDA_TORCH,
+    FRAGMENTS,
     HOPPER,
     KERNELS,
     PORTABLE,
@@ -174,7 +175,7 @@ def test_inputs_past_two_to_the_31(target, axis):
     check_forward(target, cases.far_apart_call(target, axis))
 
 
-@on(HOPPER, PORTABLE)
+@on(HOPPER, FRAGMENTS, PORTABLE)
 def test_output_past_two_to_the_31(target):
     call = make_call(
         target, batch=260, seqlen=256, nheads=64, rank=8, headdim=64, d_state=64, options=("angles", "mimo_v")

@@ -32,12 +32,13 @@ from .evaluation import (
 )
 from .package import PROJECT, TESTS, VARIANT, m3
 from .scan import cancelled_gradients, check_backward, check_forward
-from .targets import CPU, CUDA_TORCH, HOPPER, KERNELS, PORTABLE, PORTABLE_FLOAT32, Target, on, siso_and_mimo
+from .targets import CPU, CUDA_TORCH, FRAGMENTS, HOPPER, KERNELS, PORTABLE, PORTABLE_FLOAT32, Target, on, siso_and_mimo
 
 __all__ = [
     "BOUNDS",
     "CPU",
     "CUDA_TORCH",
+    "FRAGMENTS",
     "HOPPER",
     "KERNELS",
     "MAX_REFERENCE_TOKENS",

@@ -8,7 +8,7 @@ import torch
 from torch import bfloat16, float16, float32, float64
 
 from .calls import OPTIONAL_TENSORS, TOKEN_AXIS, make_call, map_tensors, tensors_of, tokens
-from .targets import CPU, CUDA_TORCH, HOPPER, PORTABLE, PORTABLE_FLOAT32
+from .targets import CPU, CUDA_TORCH, FRAGMENTS, HOPPER, PORTABLE, PORTABLE_FLOAT32
 
 RAGGED = (0, 1, 70, 0, 0, 64, 2, 17, 1, 129, 0)
 
@@ -75,7 +75,7 @@ def _packed():
     yield {"lengths": (1,) * 40, "state": True}
 
 
-def _hopper_instances():
+def _whole_tile_instances():
     for dtype, d_state, headdim, rank in itertools.product([bfloat16, float16], [64, 128], [64, 128], [None, 2, 4, 8]):
         shape = {"dtype": dtype, "d_state": d_state, "headdim": headdim, "rank": rank}
         yield {**shape, "seqlen": 150}
@@ -85,6 +85,14 @@ def _hopper_instances():
     yield {"rank": 1, "state": True}
     for d_state, rotary in itertools.product([64, 128], ["interleaved", "half"]):
         yield {"d_state": d_state, "headdim": 128, "num_angles": d_state // 2, "rotary": rotary, "state": True}
+
+
+def _instances_without_norm():
+    for dtype, (d_state, headdim), rank in itertools.product([bfloat16, float16], [(64, 128), (128, 64)], [1, 2, 4, 8]):
+        shape = {"dtype": dtype, "d_state": d_state, "headdim": headdim, "rank": rank}
+        yield {**shape, "lengths": (67, 0, 1, 90), "state": True, "ngroups": 2}
+    for rank in (2, 8):
+        yield {"headdim": 128, "rank": rank, "options": ("angles", "mimo_v", "mimo_z", "z", "D")}
 
 
 def _portable_sizes(dtype):
@@ -129,7 +137,8 @@ def _common(target):
 
 short_calls = parametrize(
     (CPU, [*_common(CPU), *_dtypes(float16), *_torch_sizes()]),
-    (HOPPER, [*_common(HOPPER), *_dtypes(float16), *_hopper_instances(), {"chunk_size": 7}]),
+    (HOPPER, [*_common(HOPPER), *_dtypes(float16), *_whole_tile_instances(), {"chunk_size": 7}]),
+    (FRAGMENTS, [*_common(FRAGMENTS), *_dtypes(float16), *_whole_tile_instances(), *_instances_without_norm()]),
     (PORTABLE, [*_common(PORTABLE), *_dtypes(float16), *_portable_sizes(bfloat16), {"chunk_size": 7}]),
     (PORTABLE_FLOAT32, [*_lengths(), *_packed(), *_portable_sizes(float32), {"squash_angles": False}]),
     (CUDA_TORCH, [{"state": True}, {"dtype": bfloat16, "rank": 3}, {"dtype": float64, "lengths": RAGGED}]),
@@ -164,6 +173,7 @@ _HALF_A_WAVE = {"batch": 2, "seqlen": 2100, "nheads": 34, "rank": 8, "d_state": 
 long_calls = parametrize(
     (CPU, _LONG[:4]),
     (HOPPER, [*_LONG, *_LONG_INSTANCES, *_a_few_too_many(3), *_a_few_too_many(3, nheads=60), _HALF_A_WAVE]),
+    (FRAGMENTS, [*_LONG, *_LONG_INSTANCES, *_a_few_too_many(6), _HALF_A_WAVE]),
     (PORTABLE, [*_LONG, {**_LONG_WIDE, "dtype": float16, "decay": 0.01}, *_a_few_too_many(6), _HALF_A_WAVE]),
     (PORTABLE_FLOAT32, [*_LONG, {**_LONG_WIDE, "state": True, "decay": 0.01}]),
 )
@@ -178,7 +188,7 @@ _CROWDED = [
     {"batch": 3, "seqlen": 1601, "nheads": 48, "num_angles": 19, "state": True},
     {"lengths": (5000, 1, 2003), "nheads": 32, "side_dtype": float32},
 ]
-crowded_calls = parametrize((HOPPER, _CROWDED), (PORTABLE, _CROWDED))
+crowded_calls = parametrize((HOPPER, _CROWDED), (FRAGMENTS, _CROWDED), (PORTABLE, _CROWDED))
 
 # For bitwise equality with the card full.
 REPEATED = [
@@ -243,9 +253,9 @@ LAYOUTS = {
 }
 
 
-def strided_call(target, layout, rank):
+def strided_call(target, layout, rank, norm=True):
     batch = 1 if layout == "odd_unit_strides" else 2
-    return LAYOUTS[layout](make_call(target, batch=batch, rank=rank, state=True, norm=True))
+    return LAYOUTS[layout](make_call(target, batch=batch, rank=rank, state=True, norm=norm))
 
 
 def extreme_call(target, rank):

@@ -27,17 +27,20 @@ class Target(NamedTuple):
         marks = [pytest.mark.gpu] if self.device == "cuda" else []
         if self.path == "hopper" and torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0):
             marks.append(pytest.mark.skip(reason="needs a Hopper card"))
-        wide = "float32" if self.path == "portable" and self.dtype == torch.float32 else None
-        return pytest.param(self, *values, marks=marks, id="-".join(filter(None, [self.device, self.path, wide, id])))
+        kind = "float32" if self.path == "portable" and self.dtype == torch.float32 else None
+        kind = "fragments" if self == FRAGMENTS else kind
+        return pytest.param(self, *values, marks=marks, id="-".join(filter(None, [self.device, self.path, kind, id])))
 
 
 CPU = Target("cpu", "torch", torch.float32, headdim=8, d_state=16)
 CUDA_TORCH = Target("cuda", "torch", torch.float32, headdim=8, d_state=16)
 HOPPER = Target("cuda", "hopper", torch.bfloat16, headdim=64, d_state=128)
-# Sizes that fill neither their last slice nor their last panel.
+# The portable path has two sets of kernels. The fragment kernels serve the shapes that hopper does.
+FRAGMENTS = HOPPER._replace(path="portable")
+# The panel kernels, at sizes that fill neither their last slice nor their last panel.
 PORTABLE = Target("cuda", "portable", torch.bfloat16, headdim=40, d_state=80)
 PORTABLE_FLOAT32 = Target("cuda", "portable", torch.float32, headdim=72, d_state=48)
-KERNELS = (HOPPER, PORTABLE, PORTABLE_FLOAT32)
+KERNELS = (HOPPER, FRAGMENTS, PORTABLE, PORTABLE_FLOAT32)
 
 
 def on(*targets):

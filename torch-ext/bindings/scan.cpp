@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "bindings/card.h"
+#include "mamba3/fragments/spec.h"
 #include "mamba3/hopper/spec.h"
 #include "mamba3/portable/spec.h"
 #include "mamba3/scan/scan.h"
@@ -17,9 +18,14 @@ namespace {
 constexpr int kRowAlignment = 8;  // elements in the 16 bytes that TMA needs
 constexpr int kStateAlignment = 2;
 
-const scan::Path& find_path(const std::string& name) {
-  for (const scan::Path* path : {&hopper::kPath, &portable::kPath}) {
-    if (path->spec.name == name) return *path;
+// The fastest kernels of that name that serve the call.
+const scan::Path& find_path(const std::string& name, Op op, const CallTensors& call, const Device& device) {
+  const Shape shape = call.shape();
+  mamba3::plan(op, shape, device, name);  // throws if none can
+  for (const scan::Path* path : {&hopper::kPath, &fragments::kPath, &portable::kPath}) {
+    const scan::PathSpec& spec = path->spec;
+    if (spec.name != name || spec.obstacle(op, shape, device)) continue;
+    if (op == Op::kForward || !call.norm_weight || !spec.backward(shape, device).lacks_norm) return *path;
   }
   throw std::invalid_argument("mamba3: no kernels go by the name '" + name + "'");
 }
@@ -50,9 +56,7 @@ StateTensors allocate_state(const CallTensors& call) {
 }
 
 template <class Params>
-void run_scan(const char* name, Op op, const scan::Path& path, const Params& params, const Tensor& like,
-              const OnCard& card) {
-  mamba3::plan(op, params.shape, card.device, path.spec.name);  // throws if the kernels cannot serve
+void run_scan(const char* name, const scan::Path& path, const Params& params, const Tensor& like, const OnCard& card) {
   // Never null, which would mark an empty buffer in it as one that is not needed.
   const int64_t bytes = std::max<int64_t>(1, scan::workspace_bytes(path, params, card.device));
   const Tensor workspace = empty(like, {bytes}, ScalarType::Byte);
@@ -75,13 +79,13 @@ Options settled(Options options, const Shape& shape) {
   return options;
 }
 
-Tensor run_forward(const CallTensors& call, const scan::Path& path, const Options& options, const Boundary& boundary,
+Tensor run_forward(const CallTensors& call, const std::string& path, const Options& options, const Boundary& boundary,
                    const OnCard& card) {
   const Shape s = call.shape();
   const Tensor y = options.keep_ranks ? empty(*call.v, {s.batch, s.seqlen, s.rank, s.heads, s.headdim})
                                       : empty(*call.v, {s.batch, s.seqlen, s.heads, s.headdim});
   const ForwardParams params{s, call.inputs(), settled(options, s), boundary, rows_of(y)};
-  run_scan("forward", Op::kForward, path, params, y, card);
+  run_scan("forward", find_path(path, Op::kForward, call, card.device), params, y, card);
   return y;
 }
 
@@ -92,8 +96,7 @@ std::vector<Tensor> run_scan_forward(CallTensors call, const std::string& path, 
   const OnCard card(*call.v);
   make_readable(call);
   const StateTensors final = return_state ? allocate_state(call) : StateTensors{};
-  const Tensor y =
-      run_forward(call, find_path(path), options, {.initial = call.state.views(), .final = final.views()}, card);
+  const Tensor y = run_forward(call, path, options, {.initial = call.state.views(), .final = final.views()}, card);
   if (!return_state) return {y};
   return {y, *final.angle, *final.ssm, *final.k, *final.v};
 }
@@ -104,8 +107,8 @@ Tensor run_scan_prefill(CallTensors call, const std::string& path, const Options
   Tensor ssm = *call.state.ssm;
   make_readable(call);
   const StateViews pool = call.state.views();
-  const Tensor y = run_forward(call, find_path(path), options,
-                               {pool, pool, view_of<1>(slots), view_of<1>(has_state), ssm.size(0)}, card);
+  const Tensor y =
+      run_forward(call, path, options, {pool, pool, view_of<1>(slots), view_of<1>(has_state), ssm.size(0)}, card);
   if (call.state.ssm->data_ptr() != ssm.data_ptr()) torch::stable::copy_(ssm, *call.state.ssm);
   return y;
 }
@@ -124,7 +127,7 @@ void run_scan_backward(CallTensors call, const std::string& path_name, Options o
     detours.emplace_back(**rows, compact_like(**rows));
     *rows = detours.back().second;
   }
-  const scan::Path& path = find_path(path_name);
+  const scan::Path& path = find_path(path_name, Op::kBackward, call, card.device);
   if (path.spec.backward(call.shape(), card.device).widens_under_norm) widen_for_norm(call, dy, options);
   const BackwardParams params{.shape = call.shape(),
                               .in = call.inputs(),
@@ -134,7 +137,7 @@ void run_scan_backward(CallTensors call, const std::string& path_name, Options o
                               .dfinal = dfinal.views(),
                               .gradients = gradients.inputs(),
                               .dinitial = gradients.state.views()};
-  run_scan("backward", Op::kBackward, path, params, dy, card);
+  run_scan("backward", path, params, dy, card);
   for (auto& [destination, written] : detours) torch::stable::copy_(destination, written);
 }
 

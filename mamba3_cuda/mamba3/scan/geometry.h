@@ -16,6 +16,11 @@ constexpr int kColumns = 2 * kBlockAngles;  // of N in a panel
 
 // A multiple of 4, so that a thread can take four rows of one rank. Ranks 3, 5, 6 and 7 leave some rows empty.
 constexpr int tile_tokens(const Shape& shape) { return kRows / shape.rank / 4 * 4; }
+// For packed sequences an upper bound: tiles.cuh gives each a spare number.
+constexpr int64_t tile_count(const Shape& shape) {
+  const int64_t tokens = tile_tokens(shape);
+  return shape.packed ? shape.sequences + shape.seqlen / tokens : shape.batch * ceil_div(shape.seqlen, tokens);
+}
 constexpr int slices(const Shape& shape) { return unsigned(shape.headdim + kChannels - 1) / kChannels; }
 constexpr int panels(const Shape& shape) { return unsigned(shape.d_state + kColumns - 1) / kColumns; }
 // P and N as the workspace holds them.

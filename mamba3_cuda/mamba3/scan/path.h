@@ -37,6 +37,7 @@ struct BackwardSpec {
   int longest_span;                          // of the gate kernels; 0 if the sweep does their work
   bool reads_strand_weights;                 // its gradient kernel does, so the opening kernel lays them out
   bool widens_under_norm;                    // bfloat16 operands would miss the bound, so it takes float32 copies
+  bool lacks_norm;                           // so such a call goes to the next path of its name
 };
 
 struct PathSpec {

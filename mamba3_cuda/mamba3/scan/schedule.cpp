@@ -106,9 +106,8 @@ ForwardBuffers take_forward_buffers(Arena& arena, const PathSpec& path, const Sh
 BackwardSchedule schedule_backward(const PathSpec& path, const Shape& shape, const Device& device) {
   const SweepSpec sweep = path.sweep(shape, device);
   const BackwardSpec backward = path.backward(shape, device);
-  const int tokens = tile_tokens(shape), group_heads = shape.heads / shape.groups;
-  const int64_t tiles =
-      shape.packed ? shape.sequences + shape.seqlen / tokens : shape.batch * ceil_div<int64_t>(shape.seqlen, tokens);
+  const int group_heads = shape.heads / shape.groups;
+  const int64_t tiles = tile_count(shape);
   const double all_records =
       double(tiles) * shape.heads * slices(shape) * (backward.record_bytes + backward.staged_bytes);
   const int wanted_rounds =

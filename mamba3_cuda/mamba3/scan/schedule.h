@@ -52,6 +52,12 @@ struct CutBuffers {
   float* decay_sums;  // over the segment before the cut
 };
 
+// Inputs in the order in which threads hold them.
+struct Arranged {
+  float* weights;  // (H, slices): the parameters
+  float* rates;    // (tiles, panels with angles): those of shared angles
+};
+
 // What a path keeps between its own kernels. A null buffer is not needed.
 struct Staging {
   float* weights;  // (H, the path's weight_count)
@@ -61,6 +67,7 @@ struct Staging {
   View<3> angle;  // (n, H, A)
   View<4> k;      // (n, R, H, N)
   float* rates;   // (B, S, kBlockAngles): shared angles, squashed once for all heads
+  Arranged arranged;
 };
 
 // Staging::span for these heads: short enough to fill the card.

@@ -24,26 +24,30 @@ struct TileWork {
   }
 };
 
-__device__ __forceinline__ TileWork find_tile(const BackwardContext& p, int tokens) {
-  TileWork work{};
-  const Shape& shape = p.shape;
-  const uint32_t layers = p.schedule.layers, parts = p.chunks * layers, tile = blockIdx.x / parts;
-  work.tile = tile;
-  work.part = p.first_chunk * layers + blockIdx.x % parts;
-  work.layer = work.part % layers;
-  work.first_head = p.schedule.first_head(shape, work.part / layers);
-  work.heads = p.schedule.first_head(shape, work.part / layers + 1) - work.first_head;
-  if (shape.sequences == 0) return work;
-
-  const Sequences sequences{shape, p.in.cu_seqlens};
+// Fills in where `work.tile` lies.
+__device__ __forceinline__ void locate_tile(TileWork& work, const Shape& shape, const View<1>& cu_seqlens, int tokens) {
+  if (shape.sequences == 0) return;
+  const Sequences sequences{shape, cu_seqlens};
   const Sequence sequence =
       shape.packed ? sequences.last_where([&](int index, int begin) { return index + begin / tokens <= work.tile; })
-                   : sequences[tile / ceil_div(static_cast<int>(shape.seqlen), tokens)];
+                   : sequences[uint32_t(work.tile) / ceil_div(static_cast<int>(shape.seqlen), tokens)];
   const int64_t offset = (work.tile - first_tile_number(shape, sequence, tokens)) * tokens;
-  if (offset < 0 || offset >= sequence.length()) return work;
+  if (offset < 0 || offset >= sequence.length()) return;
   work.sequence = sequence.index, work.row = sequence.row;
   work.token = sequence.begin + offset, work.remaining = sequence.length() - offset;
   work.starts_sequence = offset == 0;
+}
+
+__device__ __forceinline__ TileWork find_tile(const BackwardContext& p, int tokens, uint32_t block = blockIdx.x) {
+  TileWork work{};
+  const Shape& shape = p.shape;
+  const uint32_t layers = p.schedule.layers, parts = p.chunks * layers, tile = block / parts;
+  work.tile = tile;
+  work.part = p.first_chunk * layers + block % parts;
+  work.layer = work.part % layers;
+  work.first_head = p.schedule.first_head(shape, work.part / layers);
+  work.heads = p.schedule.first_head(shape, work.part / layers + 1) - work.first_head;
+  locate_tile(work, shape, p.in.cu_seqlens, tokens);
   return work;
 }
 

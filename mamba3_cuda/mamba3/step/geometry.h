@@ -109,10 +109,7 @@ struct Layout {
 
   // With the longest round that leaves room for four blocks on an SM. No bit of the result depends on it.
   constexpr explicit Layout(const Shape& s, const Device& device = {9, 0}) : Layout(s, s.seqlen > 1 ? kMaxRound : 1) {
-    const int sm_kilobytes = device.major == 9 || device.major == 10 ? 228
-                             : device.major == 8 && !device.minor    ? 164
-                                                                     : 100;
-    while (round > 1 && bytes > (sm_kilobytes / 4 - 1) * 1024) *this = Layout(s, round / 2);
+    while (round > 1 && bytes > shared_bytes_per_sm(device) / 4 - 1024) *this = Layout(s, round / 2);
   }
 
  private:

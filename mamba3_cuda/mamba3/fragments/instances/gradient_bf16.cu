@@ -1,0 +1,5 @@
+#include "mamba3/fragments/gradient.cuh"
+
+namespace mamba3::fragments {
+template Kernel gradient_kernel_of_rank<DType::kBFloat16>(int);
+}

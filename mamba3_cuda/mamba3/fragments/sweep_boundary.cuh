@@ -1,0 +1,172 @@
+// The state on its way into and out of a sweep: from and to the caller at a sequence's ends, the workspace at a cut.
+#pragma once
+
+#include "mamba3/fragments/sweep_layout.cuh"
+
+namespace mamba3::fragments {
+
+// Rows are channels. The columns of a panel are the rows of its keys: 8 low halves of pairs, their 8 high ones, and so
+// on.
+using State = Accumulator[kMostPanels];
+
+template <class T, int R, bool kBackwards>
+class SweepBoundary {
+ public:
+  __device__ __forceinline__ SweepBoundary(const SweepParams& p, SweepMemory<R>& shared, const Place& at)
+      : p_(p), shared_(shared), at_(at) {}
+
+  // Into a state of zeros. The weights must be in shared memory.
+  __device__ __forceinline__ void read(State& state) const {
+    const bool from_cut = uniform(work_.cut_before >= 0 && !work_.summary), resumed = uniform(work_.resumed);
+    if (!kBackwards && at_.thread < std::size(shared_.phases)) read_phase(at_.thread, from_cut);
+    if (!from_cut && !resumed) return;
+    for_each_quad(from_cut ? at_cut(work_.cut_before) : of(initial_.ssm), state,
+                  [&](const auto* first, const auto* second, float* x) {
+                    const float2 a = load_pair(first), b = load_pair(second);
+                    x[0] = a.x, x[1] = interleaved_ ? b.x : a.y, x[4] = interleaved_ ? a.y : b.x, x[5] = b.y;
+                  });
+    if (!kBackwards && resumed && uniform(work_.steps) > 0) add_previous_token(state);
+  }
+
+  __device__ __forceinline__ void write(State& state, const KeyLayout& layout) const {
+    const bool to_cut = work_.cut_after >= 0;
+    if (work_.end_is_known || (!to_cut && !final_.ssm)) return;
+    for_each_quad(to_cut ? at_cut(work_.cut_after) : of(final_.ssm), state, [&](auto* first, auto* second, float* x) {
+      store_pair(first, x[0], interleaved_ ? x[4] : x[1]);
+      store_pair(second, interleaved_ ? x[1] : x[4], x[5]);
+    });
+    if (work_.summary && at_.thread == 0) p_.cuts.decay_sums[work_.at_cut(work_.cut_after)] = shared_.decay_sum;
+    if (kBackwards) return;
+    if (at_.thread < p_.shape.angles) write_phase(at_.thread, to_cut);
+    if (!to_cut) write_last_token(layout);
+  }
+
+ private:
+  // A strand's state in memory, with N in the caller's order.
+  struct Stored {
+    View<1> channels;
+    int64_t offset;
+  };
+
+  __device__ __forceinline__ Stored at_cut(int cut) const {
+    const int N = p_.shape.d_state;
+    return {{p_.cuts.states, {N}}, (work_.at_cut(cut) * kChannels + 16 * at_.warp + at_.g) * N};
+  }
+
+  __device__ __forceinline__ Stored of(const View<4>& ssm) const {
+    return {{ssm.data, {ssm.stride[2]}, ssm.element},
+            ssm.offset(work_.state_row, work_.head, first_channel(work_, at_))};
+  }
+
+  // In each row of each block a thread has two rotary pairs, whose low halves are x[0] and x[1] and whose high halves
+  // are x[4] and x[5]. In memory they are two neighbours at `first` and two at `second`.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_quad(const Stored& stored, State& state, Visit visit) const {
+    const int per_pair = interleaved_ ? 2 : 1, apart = interleaved_ ? 2 : p_.shape.d_state / 2;
+    with_element(stored.channels, stored.offset + per_pair * 2 * at_.c, [&](auto* row) {
+#pragma unroll
+      for (int panel = 0; panel < kMostPanels; ++panel) {
+        if (panel > 0 && panel >= panels(p_.shape)) break;
+#pragma unroll
+        for (int i = 0; i < 2 * kBlocks; ++i) {
+          auto* first = row + i % 2 * 8 * stored.channels.stride[0] + per_pair * (kBlockAngles * panel + i / 2 * 8);
+          visit(first, first + apart, state[panel] + i / 2 * 8 + i % 2 * 2);
+        }
+      }
+    });
+  }
+
+  // Which column of N a row of the keys is, counting through the panels.
+  __device__ __forceinline__ int column_at(int row) const {
+    return column_of(p_.shape, p_.options, row / 16 * 8 + row % 8, row / 8 % 2);
+  }
+
+  __device__ __forceinline__ int64_t small_row() const {
+    return p_.from_snapshot ? work_.sequence.index : work_.state_row;
+  }
+
+  // The trapezoid's other half, which the token before the sequence still owes: S += (1 - sigmoid(trap_0)) dt_0 v k'.
+  __device__ __forceinline__ void add_previous_token(State& state) const {
+    const Sequence& sequence = work_.sequence;
+    const bool has_column = at_.thread < p_.shape.d_state;
+#pragma unroll
+    for (int r = 0; r < R; ++r) {
+      shared_.previous_key[r][at_.thread] =
+          has_column ? load<T>(initial_.k, small_row(), r, work_.head, column_at(at_.thread)) : 0;
+    }
+    const float rest = sigmoid(-load<T>(p_.in.trap, sequence.row, work_.head, sequence.begin)) *
+                       load<T>(p_.in.dt, sequence.row, work_.head, sequence.begin);
+    const float v[2] = {rest * load<T>(initial_.v, work_.state_row, work_.head, first_channel(work_, at_)),
+                        rest * load<T>(initial_.v, work_.state_row, work_.head, first_channel(work_, at_) + 8)};
+    __syncthreads();
+#pragma unroll 1
+    for (int r = 0; r < R; ++r) {
+      const float2 mimo_v = load_pair(shared_.weights.mimo_v.parts[at_.warp][at_.g].by_rank[r]);
+#pragma unroll
+      for (int i = 0; i < 32 * kMostPanels; ++i) {
+        const float key = shared_.previous_key[r][i / 4 * 8 + 2 * at_.c + i % 2];
+        state[i / 32][i % 32] += (i / 2 % 2 ? v[1] * mimo_v.y : v[0] * mimo_v.x) * key;
+      }
+    }
+  }
+
+  __device__ __forceinline__ float initial_angle(int angle) const {
+    return work_.resumed ? *initial_.angle.at<float>(small_row(), work_.head, angle) : 0;
+  }
+
+  __device__ __forceinline__ int64_t phase_at_cut(int cut, int angle) const {
+    return work_.at_cut(cut) * angle_pitch(p_.shape.d_state) + angle;
+  }
+
+  __device__ __forceinline__ void read_phase(int angle, bool from_cut) const {
+    shared_.phases[angle] = angle >= p_.shape.angles ? 0
+                            : from_cut               ? p_.cuts.phases[phase_at_cut(work_.cut_before, angle)]
+                                                     : wrap(plain_rate(initial_angle(angle)));
+  }
+
+  __device__ __forceinline__ void write_phase(int angle, bool to_cut) const {
+    const float turns = shared_.phases[angle];
+    if (to_cut) {
+      (work_.summary ? p_.cuts.phase_sums : p_.cuts.phases)[phase_at_cut(work_.cut_after, angle)] = turns;
+    } else if (final_.angle && work_.slice == 0) {
+      *final_.angle.at<float>(work_.state_row, work_.head, angle) =
+          work_.steps > 0 ? to_state_angle(turns) : initial_angle(angle);
+    }
+  }
+
+  // The last token's raw value, and its key after bias and rotation. An empty sequence keeps those that it came with.
+  __device__ __forceinline__ void write_last_token(const KeyLayout& layout) const {
+    const Sequence& sequence = work_.sequence;
+    const int thread = at_.thread, channel = kChannels * work_.slice + thread;
+    if (thread < kChannels) {
+      float value = 0;
+      if (work_.steps > 0) {
+        value = *p_.in.v.at<T>(sequence.row, sequence.end - 1, 0, work_.head, channel);
+      } else if (work_.resumed) {
+        value = load<T>(initial_.v, work_.state_row, work_.head, channel);
+      }
+      store<T>(value, final_.v, work_.state_row, work_.head, channel);
+    }
+    if (work_.slice > 0 || thread >= p_.shape.d_state) return;
+#pragma unroll 1
+    for (int r = 0; r < R; ++r) {
+      float key = 0;
+      if (work_.steps > 0) {
+        const int last = r * Columns<R>::kTokens + (sequence.length() - 1) % Columns<R>::kTokens;
+        key = layout.element<T>(shared_.keys[thread / kColumns][kKeySide], thread % kColumns, last);
+      } else if (work_.resumed) {
+        key = load<T>(initial_.k, small_row(), r, work_.head, column_at(thread));
+      }
+      store<T>(key, final_.k, work_.state_row, r, work_.head, column_at(thread));
+    }
+  }
+
+  const SweepParams& p_;
+  SweepMemory<R>& shared_;
+  const Place& at_;
+  const StateViews &initial_ = p_.boundary.initial, &final_ = p_.boundary.final;
+  const Work& work_ = shared_.work;
+  const bool interleaved_ = p_.options.interleaved;
+};
+
+}  // namespace mamba3::fragments

@@ -1,0 +1,101 @@
+// The shared memory of a sweep, and its course through the tiles.
+#pragma once
+
+#include "mamba3/fragments/channels.cuh"
+#include "mamba3/fragments/kernels.h"
+#include "mamba3/fragments/keys.cuh"
+#include "mamba3/scan/work.cuh"
+
+namespace mamba3::fragments {
+
+template <int R>
+struct SweepMemory {
+  KeyTile keys[kMostPanels][2];  // by Side: q and k as they are copied, and then Q' and K'
+  union {
+    Tile scores;
+    float previous_key[R][kMostPanels * kColumns];  // before the first tile
+    int lengths[kThreads + 1];                      // while the block finds its work
+  };
+  TokenBand<R> v[kWarps];
+  TokenBand<R> out[kWarps];  // first holds what the ending reads: z, or in the adjoint pass v
+  Weights<R> weights;
+  Scalars<Columns<R>::kTokens> scalars[2];   // of this tile and of the next
+  float phases[kMostPanels * kBlockAngles];  // in turns, at the tile's start
+  float2 squares[kWarps][32];                // each warp's part of the norm
+  Timelines timelines;
+  struct {
+    char *v, *z, *dy, *out;
+  } starts;  // of the strand; here because registers are too few
+  union {
+    Work work;
+    char room_for_work[160];  // so that sweep_shared_bytes need not know its size
+  };
+  float decay_sum;  // of a summary
+};
+
+// The backward's passes have dy, with up to R rows to a token, or dY.
+template <int R>
+struct BackwardSweepMemory : SweepMemory<R> {
+  union {
+    TokenBand<R> dy[R][kWarps];
+    Tile recorded_dy;
+  };
+};
+
+template <int R, Pass kPass>
+using MemoryOf = std::conditional_t<kPass == Pass::kForward, SweepMemory<R>, BackwardSweepMemory<R>>;
+
+// Inputs are called into L2 this many tiles ahead: while records are written, a load from DRAM takes longer than a
+// tile. Not measured.
+constexpr int kLookahead = 3;
+
+// Where a sweep is. The functions take the tile that is `ahead` steps on.
+template <int R, bool kBackwards>
+class Course {
+ public:
+  __device__ __forceinline__ Course(const SweepParams& p, const Work& work)
+      : is_summary(uniform(work.summary)),
+        steps(uniform(work.steps)),
+        row(uniform(work.sequence.row)),
+        head(uniform(work.head)),
+        group(uniform(work.head / (p.shape.heads / p.shape.groups))),
+        p_(p),
+        end_(uniform(work.sequence.end)),
+        strand_(uniform(work.strand)) {
+    const int first = kBackwards ? work.tiles - 1 - work.first_step : work.first_step;
+    token_ = uniform(work.sequence.begin + first * kTokens);
+    tile_number_ = uniform(first_tile_number(p.shape, work.sequence, kTokens) + first);
+  }
+
+  __device__ __forceinline__ bool has(int ahead) const { return step + ahead < steps; }
+  __device__ __forceinline__ Stretch tile(int ahead) const {
+    const int token = token_ + ahead * kSense * kTokens;
+    return {row, head, token, has(ahead) ? end_ - token : 0};
+  }
+  __device__ __forceinline__ uint32_t tile_number(int ahead) const { return tile_number_ + ahead * kSense; }
+  __device__ __forceinline__ uint32_t record_number(int ahead) const {
+    return tile_number(ahead) * p_.strands + strand_;
+  }
+
+  __device__ __forceinline__ void advance() { ++step, token_ += kSense * kTokens, tile_number_ = tile_number(1); }
+
+  const bool is_summary;
+  const uint32_t steps;
+  const int row, head, group;
+  uint32_t step = 0;
+
+ private:
+  static constexpr int kTokens = Columns<R>::kTokens, kSense = kBackwards ? -1 : 1;
+
+  const SweepParams& p_;
+  const int end_, strand_;
+  int token_;
+  uint32_t tile_number_;
+};
+
+// The thread's first channel in the head. Its other one is eight further.
+__device__ __forceinline__ int first_channel(const Work& work, const Place& at) {
+  return kChannels * work.slice + 16 * at.warp + at.g;
+}
+
+}  // namespace mamba3::fragments
