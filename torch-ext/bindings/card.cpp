@@ -1,6 +1,8 @@
 #if defined(CUDA_KERNEL)
 #include "bindings/card.h"
 
+#include <cstdio>
+#include <cstdlib>
 #include <stdexcept>
 
 #include "bindings/memory.h"
@@ -21,6 +23,19 @@ namespace {
                            capability + ".");
 }
 
+// For tests: with MAMBA3_PLAN_FOR="8.6,28", launches are planned for a card of that capability and that many SMs.
+Device planned_for(const Device& real) {
+  const char* given = std::getenv("MAMBA3_PLAN_FOR");
+  if (!given) return real;
+  Device device{};
+  char rest;
+  const bool is_read = std::sscanf(given, "%2d.%1d,%4d%c", &device.major, &device.minor, &device.sm_count, &rest) == 3;
+  // From 9.0 on, launches overlap, which takes instructions that older cards lack.
+  if (is_read && device.major >= 8 && device.sm_count > 0 && (device.major < 9 || real.major >= 9)) return device;
+  throw std::invalid_argument(std::string("MAMBA3_PLAN_FOR must be a capability from 8.0 ") +
+                              (real.major < 9 ? "to 8.9" : "on") + " and a count of SMs, such as 8.6,28; got " + given);
+}
+
 }  // namespace
 
 OnCard::OnCard(const Tensor& tensor) : guard_(tensor.get_device_index()) {
@@ -30,6 +45,7 @@ OnCard::OnCard(const Tensor& tensor) : guard_(tensor.get_device_index()) {
   cudaDeviceGetAttribute(&device.major, cudaDevAttrComputeCapabilityMajor, index);
   cudaDeviceGetAttribute(&device.minor, cudaDevAttrComputeCapabilityMinor, index);
   cudaDeviceGetAttribute(&device.sm_count, cudaDevAttrMultiProcessorCount, index);
+  device = planned_for(device);
   void* current = nullptr;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(index, &current));
   stream = static_cast<cudaStream_t>(current);
