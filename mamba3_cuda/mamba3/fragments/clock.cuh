@@ -53,19 +53,18 @@ struct Moment {
   float dt, cs, last_cs, gamma, w;
 };
 
-// The last warp, or at rank 1 the last two, make the next step's scalars, a lane to a token. They `fetch` early, do
-// their share of other work, and then `finish`.
+// A team of one warp, or at rank 1 of two, makes a tile's scalars, a lane to a token. It calls `fetch` early, does
+// other work, and then calls `finish`.
 template <class T, int kTokens>
 class Clock {
  public:
-  static constexpr int kClockWarps = kTokens > 32 ? 2 : 1, kFirstWarp = kWarps - kClockWarps;
+  static constexpr int kClockWarps = kWarps / clock_teams(kTokens);
 
-  static __device__ __forceinline__ bool is_kept_by(const Place& at) { return at.warp >= kFirstWarp; }
-  static __device__ __forceinline__ int token(const Place& at) { return at.thread - 32 * kFirstWarp; }
+  static __device__ __forceinline__ int team(const Place& at) { return at.warp / kClockWarps; }
+  static __device__ __forceinline__ int token(const Place& at) { return at.thread % (32 * kClockWarps); }
 
   __device__ __forceinline__ void fetch(const Inputs& in, const Timelines& lines, const Stretch& tile,
                                         const Place& at) {
-    if (!is_kept_by(at)) return;
     const int own = token(at), remaining = own < kTokens ? tile.remaining : 0;
     const Timelines from = lines;
     adt_[0].start(in.adt, from.adt.at(tile, own), own < remaining);
@@ -77,16 +76,15 @@ class Clock {
     }
   }
 
-  // Calls a later tile's inputs into L2. The first warp does, which has no other part in the clock.
+  // Calls a later tile's inputs into L2.
   static __device__ __forceinline__ void prefetch(const Timelines& lines, const Stretch& tile, const Place& at) {
-    const int own = at.lane * kClockWarps;
-    if (at.warp > 0 || own >= min(tile.remaining, kTokens)) return;
+    const int own = token(at);
+    if (own >= min(tile.remaining, kTokens)) return;
     ptx::prefetch(lines.adt.at(tile, own));
     ptx::prefetch(lines.dt.at(tile, own));
     ptx::prefetch(lines.trap.at(tile, own));
   }
 
-  // Only for the warps that keep the clock.
   __device__ __forceinline__ Moment finish(const Place& at) const {
     const float dt = dt_[0].get(), gamma = sigmoid(trap_[0].get()) * dt;
     float cs = prefix_sum(log_decay(adt_[0].get())), last_cs = __shfl_sync(kAllLanes, cs, 31);

@@ -34,7 +34,7 @@ class Gradient {
       __syncthreads();  // record_ready
 
       HeadClock clock;
-      clock.fetch(p_.in, work_.timelines, work_.at_step(step + 1), at_);
+      if (keeps_clock()) clock.fetch(p_.in, work_.timelines, work_.at_step(step + 1), at_);
       if (step > 0) StepGradients<R>::write(p_, shared_, step - 1, at_);
       __syncwarp();
       if (step == heads_) break;
@@ -42,13 +42,13 @@ class Gradient {
       Accumulator dx[2] = {};
       multiply_values(step, dx[kKeySide]);
       Edge edge = multiply_state(step, dx[kQuerySide]);
-      const Moment next = clock.is_kept_by(at_) ? clock.finish(at_) : Moment{};
+      const Moment next = keeps_clock() ? clock.finish(at_) : Moment{};
       __syncthreads();  // scores_ready
 
       write_scalars(next, step + 1);
       fill_record(step + 1);
       Fragments keys[2];
-      const Phases<R> phases = make_keys(step, phase, keys);
+      const Phases<R> phases = make_own_keys(step, phase, keys);
       fill_biases(step + 1);
       multiply_scores(step, keys, dx, edge);
       contract_keys(step, keys, dx, edge);
@@ -69,6 +69,7 @@ class Gradient {
     float cross;  // cross(Q, from_start dY S) - decay cross(S, dS)
   };
 
+  __device__ __forceinline__ bool keeps_clock() const { return HeadClock::team(at_) == clock_teams(C::kTokens) - 1; }
   __device__ __forceinline__ int angle() const { return angle_of(work_.panel, at_.thread); }
   __device__ __forceinline__ int column(int half) const { return column_of(p_.shape, p_.options, angle(), half); }
 
@@ -82,12 +83,12 @@ class Gradient {
     fill_record(0);
     fill_biases(0);
     HeadClock clock;
-    clock.fetch(p_.in, work_.timelines, work_.at_step(0), at_);
-    write_scalars(clock.is_kept_by(at_) ? clock.finish(at_) : Moment{}, 0);
+    if (keeps_clock()) clock.fetch(p_.in, work_.timelines, work_.at_step(0), at_);
+    write_scalars(keeps_clock() ? clock.finish(at_) : Moment{}, 0);
   }
 
   __device__ __forceinline__ void write_scalars(Moment moment, int step) const {
-    if (!HeadClock::is_kept_by(at_) || HeadClock::token(at_) >= C::kTokens) return;
+    if (!keeps_clock() || HeadClock::token(at_) >= C::kTokens) return;
     HeadScalars<R>& to = shared_.heads[step % 2];
     to.unit[HeadClock::token(at_)] = take_unit(moment);
     HeadClock::write(moment, to.scalars, at_);
@@ -102,7 +103,7 @@ class Gradient {
     copy_async<kThreads>(shared_.dy, record.dy, at_.thread);
     copy_async<kThreads>(shared_.states, record.states[work_.panel], at_.thread);
     if (work_.has_own_products(p_)) copy_async<kThreads>(shared_.own_products, record.own_products, at_.thread);
-    HeadClock::prefetch(work_.timelines, work_.at_step(step + 1), at_);
+    if (HeadClock::team(at_) == 0) HeadClock::prefetch(work_.timelines, work_.at_step(step + 1), at_);
     if (at_.thread == 0) ptx::prefetch(work_.phases[step]);
   }
 
@@ -181,13 +182,13 @@ class Gradient {
     return {decay * (diagonal(0, 0) + diagonal(1, 1)), decay * (diagonal(1, 0) - diagonal(0, 1))};
   }
 
-  __device__ __forceinline__ Phases<R> make_keys(int step, float start, Fragments (&keys)[2]) const {
+  __device__ __forceinline__ Phases<R> make_own_keys(int step, float start, Fragments (&keys)[2]) const {
     Phases<R> phases{};
     if (is_turned_) {
       phases = angles_.make_phases(step, start);
-      maker_.make(keys, shared_.raw_keys, shared_.biases, phases, at_);
+      make_keys<T>(keys, shared_.raw_keys, layout_, sorting_, shared_.biases, phases, at_);
     } else {
-      maker_.make(keys, shared_.raw_keys, shared_.biases, at_);
+      make_keys<T>(keys, shared_.raw_keys, layout_, sorting_, shared_.biases, Unturned{}, at_);
     }
     return phases;
   }
@@ -349,7 +350,8 @@ class Gradient {
   const GradientWork<R>& work_ = shared_.work;
   const int heads_ = uniform(work_.heads);
   const bool is_turned_ = uniform(work_.is_turned(p_));
-  const KeyMaker<T, R> maker_{p_.options, at_};
+  const KeyLayout layout_{p_.options, at_};
+  const Fragment sorting_ = sorting_matrix<T>(p_.options, at_);
   const PhaseGradients<T, R> angles_{p_, shared_, at_};
   Accumulator sums_[2] = {};  // dq' and dk'
 };

@@ -109,57 +109,49 @@ struct Phases {
   }
 };
 
-// Makes a warp's 16 rows of Q' and K' from what KeyCopier left. One product with a permutation matrix transposes a
-// block, sorts its pairs, widens it and adds the bias, in place of sixteen other instructions.
-template <class T, int R>
-class KeyMaker {
- public:
-  __device__ __forceinline__ KeyMaker(const Options& options, const Place& at) : layout(options, at) {
+// The left operand that sorts a band's 16 columns, as they are copied, into the rows of its pairs.
+template <class T>
+__device__ __forceinline__ Fragment sorting_matrix(const Options& options, const Place& at) {
+  Fragment matrix;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const uint32_t half = i % 2, column = 2 * at.c + i / 2 * 8;
-      const uint32_t source = options.interleaved ? 2 * at.g + half : 8 * half + at.g;
-      permutation_.words[i] = kept(pack<T>(source == column, source == column + 1));
-    }
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t half = i % 2, column = 2 * at.c + i / 2 * 8;
+    const uint32_t source = options.interleaved ? 2 * at.g + half : 8 * half + at.g;
+    matrix.words[i] = kept(pack<T>(source == column, source == column + 1));
   }
+  return matrix;
+}
 
-  // For a panel with angles, and for one without.
-  __device__ __forceinline__ void make(Fragments (&keys)[2], const KeyTile (&raw)[2], const RowTable<R> (&biases)[2],
-                                       const Phases<R>& phases, const Place& at) const {
-    make_with(keys, raw, biases, at, [&](float& low, float& high, int i) { rotate(low, high, phases[i]); });
-  }
-  __device__ __forceinline__ void make(Fragments (&keys)[2], const KeyTile (&raw)[2], const RowTable<R> (&biases)[2],
-                                       const Place& at) const {
-    make_with(keys, raw, biases, at, [](float&, float&, int) {});
-  }
+// In place of the Phases of a panel without angles.
+struct Unturned {};
 
-  const KeyLayout layout;
-
- private:
-  template <class Turn>
-  __device__ __forceinline__ void make_with(Fragments (&keys)[2], const KeyTile (&raw)[2],
-                                            const RowTable<R> (&biases)[2], const Place& at, Turn turn) const {
-    const RowFactors<R> bias[2] = {biases[kQuerySide].own(at), biases[kKeySide].own(at)};
+// Makes a warp's 16 rows of Q' and K' from what KeyCopier left. One product with the sorting matrix transposes a block,
+// sorts it, widens it and adds the bias, in place of sixteen other instructions.
+template <class T, int R, class Turns>
+__device__ __forceinline__ void make_keys(Fragments (&keys)[2], const KeyTile (&raw)[2], const KeyLayout& layout,
+                                          Fragment sorting, const RowTable<R> (&biases)[2], const Turns& phases,
+                                          const Place& at) {
+  const RowFactors<R> bias[2] = {biases[kQuerySide].own(at), biases[kKeySide].own(at)};
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
+  for (int block = 0; block < kBlocks; ++block) {
 #pragma unroll
-      for (int side = 0; side < 2; ++side) {
-        // Adding zero makes a copy that ptxas keeps in a register of its own. It would otherwise copy all four for each
-        // product.
-        float x[8];
+    for (int side = 0; side < 2; ++side) {
+      // Adding zero makes a copy that ptxas keeps in a register of its own. It would otherwise copy all four for each
+      // product.
+      float x[8];
 #pragma unroll
-        for (int k = 0; k < 8; ++k) x[k] = k % 2 ? __fadd_rn(bias[side][8 * block + k], 0) : bias[side][8 * block + k];
-        multiply<T>(x, 0, permutation_, layout.as_copied(raw[side], at.warp, block));
+      for (int k = 0; k < 8; ++k) x[k] = k % 2 ? __fadd_rn(bias[side][8 * block + k], 0) : bias[side][8 * block + k];
+      multiply<T>(x, 0, sorting, layout.as_copied(raw[side], at.warp, block));
+      if constexpr (!std::is_same_v<Turns, Unturned>) {
 #pragma unroll
         for (int k = 0; k < 8; k += 4) {
-          turn(x[k], x[k + 2], 8 * block + k), turn(x[k + 1], x[k + 3], 8 * block + k + 1);
+          rotate(x[k], x[k + 2], phases[8 * block + k]);
+          rotate(x[k + 1], x[k + 3], phases[8 * block + k + 1]);
         }
-        keys[side][block] = Fragment::of<T>(x);
       }
+      keys[side][block] = Fragment::of<T>(x);
     }
   }
-
-  Fragment permutation_;
-};
+}
 
 }  // namespace mamba3::fragments

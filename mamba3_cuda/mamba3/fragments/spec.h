@@ -24,10 +24,14 @@ constexpr int turned_panels(const Shape& shape) { return unsigned(shape.angles +
 // Floats in a strand's Weights.
 constexpr int weight_count(int rank) { return ((2 * kMostPanels + 3) * rank + 1) * kRows; }
 
+// So many tiles' scalars can be made at once, a lane to a token.
+constexpr int clock_teams(int tokens) { return tokens > 32 ? kWarps / 2 : kWarps; }
+
 // The size of SweepMemory, which asserts it.
 constexpr int sweep_shared_bytes(int rank) {
   const int tokens = kRows / rank, bands = 2 * kChannels * (tokens < 16 ? 16 : tokens);
-  return (2 * kMostPanels + 1) * kTileBytes + 2 * bands + 4 * weight_count(rank) + 2 * 6 * 4 * tokens + 1536;
+  const int scalars = 2 * clock_teams(tokens) * 6 * 4 * tokens, small_parts = 2048;
+  return (2 * kMostPanels + 1) * kTileBytes + 2 * bands + 4 * weight_count(rank) + scalars + small_parts;
 }
 
 // The part of a Record that a call has.

@@ -14,7 +14,7 @@
 //   barrier       all warps have written                      all warps have read
 //   keys_landed   the copies of q and k                       the last tile's scores and scalars
 //   keys_ready    Q' and K'
-//   scores_ready  the scores; the next scalars                Q' and K'
+//   scores_ready  the scores; later scalars                   Q' and K'
 //
 // Each input has one buffer, which is filled for the next tile as soon as it has been read. So a warp closes three
 // groups of copies in each tile, in this order: the values, the keys, and what the ending reads.
@@ -40,14 +40,15 @@ class Sweep {
 #pragma unroll 1
     for (; course_.step < course_.steps; course_.advance()) {
       keys_.make(course_, scalars());
-      Clock<T, kTokens> clock;
-      clock.fetch(p_.in, shared_.timelines, course_.tile(1), at_);
+      const bool starts_batch = course_.step % kBatch == 0;
+      TileClock clock;
+      if (starts_batch) fetch_time(clock, kBatch);
       keys_.prefetch(course_);
       __syncthreads();  // keys_ready
 
       Accumulator y = {};
       if (!course_.is_summary) read_state(y);
-      keep_time(clock, course_.step + 1);
+      if (starts_batch) keep_time(clock, kBatch);
       const Values values = update_state();
       __syncthreads();  // scores_ready
 
@@ -66,6 +67,8 @@ class Sweep {
   static constexpr int kTokens = C::kTokens;
   static constexpr bool kBackwards = kPass == Pass::kAdjoint;
   static constexpr Side kReaders = kBackwards ? kKeySide : kQuerySide, kWriters = kBackwards ? kQuerySide : kKeySide;
+  static constexpr int kBatch = clock_teams(kTokens);
+  using TileClock = Clock<T, kTokens>;
   using Boundary = SweepBoundary<T, R, kBackwards>;
   using ScoreMask = Mask<R, kBackwards ? RowsAre::kQueries : RowsAre::kKeys>;  // its rows are the writers
 
@@ -90,7 +93,9 @@ class Sweep {
   __device__ __forceinline__ Record<R>& record(int ahead = 0) const {
     return Record<R>::of(p_.records, p_.sizes, course_.record_number(ahead));
   }
-  __device__ __forceinline__ const Scalars<kTokens>& scalars() const { return shared_.scalars[course_.step % 2]; }
+  __device__ __forceinline__ Scalars<kTokens>& scalars(int ahead = 0) const {
+    return shared_.scalars[(course_.step + ahead) % (2 * kBatch)];
+  }
 
   __device__ __forceinline__ void start() {
     copy_async<kThreads>(shared_.weights, Weights<R>::of(p_.arranged, p_.shape, course_.head, work_.slice), at_.thread);
@@ -98,8 +103,8 @@ class Sweep {
     fill_values(0);
     keys_.fill(course_, 0);
     fill_ending(0);
-    Clock<T, kTokens> clock;
-    clock.fetch(p_.in, shared_.timelines, course_.tile(0), at_);
+    TileClock clock;
+    fetch_time(clock, 0);
     keep_time(clock, 0);
     ptx::wait_for_copy_groups<3>();
     __syncthreads();  // the weights and the first scalars are there
@@ -107,9 +112,15 @@ class Sweep {
     __syncthreads();  // the phases are there
   }
 
-  __device__ __forceinline__ void keep_time(const Clock<T, kTokens>& clock, uint32_t step) const {
-    if (clock.is_kept_by(at_)) clock.write(clock.finish(at_), shared_.scalars[step % 2], at_);
-    clock.prefetch(shared_.timelines, course_.tile(kLookahead), at_);
+  // The scalars take a warp several hundred cycles, in which the others would wait. So all make some at once, for the
+  // kBatch tiles from `ahead` on.
+  __device__ __forceinline__ void fetch_time(TileClock& clock, int ahead) const {
+    clock.fetch(p_.in, shared_.timelines, course_.tile(ahead + clock.team(at_)), at_);
+    clock.prefetch(shared_.timelines, course_.tile(ahead + kBatch + clock.team(at_)), at_);
+  }
+
+  __device__ __forceinline__ void keep_time(const TileClock& clock, int ahead) const {
+    clock.write(clock.finish(at_), scalars(ahead + clock.team(at_)), at_);
   }
 
   __device__ __forceinline__ void fill_values(int ahead) const {

@@ -20,9 +20,12 @@ class SweepKeys {
         shared_(shared),
         at_(at),
         copiers_{{p.in.q, p.shape, p.options, course.row, course.group, at},
-                 {p.in.k, p.shape, p.options, course.row, course.group, at}} {}
+                 {p.in.k, p.shape, p.options, course.row, course.group, at}} {
+    const Fragment sorting = sorting_matrix<T>(p.options, at);
+    if (at.warp == 0) shared.sorting[at.lane] = sorting;
+  }
 
-  __device__ __forceinline__ const KeyLayout& layout() const { return maker_.layout; }
+  __device__ __forceinline__ const KeyLayout& layout() const { return layout_; }
 
   // Starts the copies, as one group. The last tile's keys stay, because the final state has the last of them.
   __device__ __forceinline__ void fill(const Tiles& course, int ahead) {
@@ -46,8 +49,9 @@ class SweepKeys {
     const Stretch later = course.tile(kLookahead);
     const int row = ptx::opaque(at_.thread) / 2, column = at_.thread % 2 * kColumns;
     if (row % kTokens >= later.remaining || column >= p_.shape.d_state) return;
-    ptx::prefetch(p_.in.q.at<T>(course.row, later.token + row % kTokens, row / kTokens, course.group) + column);
-    ptx::prefetch(p_.in.k.at<T>(course.row, later.token + row % kTokens, row / kTokens, course.group) + column);
+    const uint32_t group = course.group;
+    ptx::prefetch(p_.in.q.at<T>(course.row, later.token + row % kTokens, row / kTokens, group) + column);
+    ptx::prefetch(p_.in.k.at<T>(course.row, later.token + row % kTokens, row / kTokens, group) + column);
   }
 
   // The first panel's phases are made while the copies land.
@@ -63,11 +67,13 @@ class SweepKeys {
       if (panel < p_.sizes.turned_panels) {
         const Phases<R> phases = make_phases(course, scalars, panel);
         wait_for_keys();
-        maker_.make(keys, shared_.keys[panel], shared_.weights.biases[panel], phases, at_);
+        make_keys<T>(keys, shared_.keys[panel], layout_, shared_.sorting[at_.lane], shared_.weights.biases[panel],
+                     phases, at_);
         store_keys(panel, keys);
       } else {
         wait_for_keys();
-        maker_.make(keys, shared_.keys[panel], shared_.weights.biases[panel], at_);
+        make_keys<T>(keys, shared_.keys[panel], layout_, shared_.sorting[at_.lane], shared_.weights.biases[panel],
+                     Unturned{}, at_);
         store_keys(panel, keys);
       }
     }
@@ -118,7 +124,7 @@ class SweepKeys {
   SweepMemory<R>& shared_;
   const Place& at_;
   const KeyCopier<R> copiers_[2];  // by Side
-  const KeyMaker<T, R> maker_{p_.options, at_};
+  const KeyLayout layout_{p_.options, at_};
   // On their way from memory, for the first panel of the next tile.
   float rates_[C::kOwn], recorded_phase_ = 0;
 };

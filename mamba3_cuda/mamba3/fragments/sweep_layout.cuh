@@ -19,13 +19,15 @@ struct SweepMemory {
   TokenBand<R> v[kWarps];
   TokenBand<R> out[kWarps];  // first holds what the ending reads: z, or in the adjoint pass v
   Weights<R> weights;
-  Scalars<Columns<R>::kTokens> scalars[2];   // of this tile and of the next
-  float phases[kMostPanels * kBlockAngles];  // in turns, at the tile's start
-  float2 squares[kWarps][32];                // each warp's part of the norm
+  Scalars<Columns<R>::kTokens> scalars[2 * clock_teams(Columns<R>::kTokens)];  // a ring, by step
+  float phases[kMostPanels * kBlockAngles];                                    // in turns, at the tile's start
+  float2 squares[kWarps][32];                                                  // each warp's part of the norm
+  // These are here because registers are too few.
+  Fragment sorting[32];  // by lane
   Timelines timelines;
   struct {
     char *v, *z, *dy, *out;
-  } starts;  // of the strand; here because registers are too few
+  } starts;  // of the strand
   union {
     Work work;
     char room_for_work[160];  // so that sweep_shared_bytes need not know its size
@@ -45,9 +47,9 @@ struct BackwardSweepMemory : SweepMemory<R> {
 template <int R, Pass kPass>
 using MemoryOf = std::conditional_t<kPass == Pass::kForward, SweepMemory<R>, BackwardSweepMemory<R>>;
 
-// Inputs are called into L2 this many tiles ahead: while records are written, a load from DRAM takes longer than a
-// tile. Not measured.
-constexpr int kLookahead = 3;
+// Inputs are called into L2 this many tiles ahead. At three, the replay's records push them out again, and it reads 1.7
+// times their bytes from DRAM.
+constexpr int kLookahead = 2;
 
 // Where a sweep is. The functions take the tile that is `ahead` steps on.
 template <int R, bool kBackwards>

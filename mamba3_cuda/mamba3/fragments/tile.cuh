@@ -35,7 +35,7 @@ __device__ __forceinline__ Object& element_at(const void* first, uint32_t index,
 }
 
 // A thread's eight elements of a block, rounded. As it stands, it is a left operand.
-struct Fragment {
+struct alignas(16) Fragment {
   uint32_t words[4];
 
   template <class T>
