@@ -144,8 +144,9 @@ def test_a_second_derivative_is_refused(case, hopper):
     call = on_meta(case.make_call())
     leaves = make_trainable(call)
     first = gradients_from(tensors_in(case.run(**call)).values(), leaves, create_graph=True)
-    with pytest.raises(RuntimeError, match=r"^mamba3: .* no second derivative"):
+    with pytest.raises(RuntimeError, match=r"^mamba3: .* no second derivative") as caught:
         gradients_from(first.values(), leaves)
+    assert "_backward" not in str(caught.value)  # users know no operator by name
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name != "context_parallel"])

@@ -80,5 +80,5 @@ def _differentiate(ctx: Any, doutputs: Sequence[Tensor], needed: Sequence[bool])
     return [next(gradients) if is_needed else None for is_needed in needed]
 
 
-_mix = differentiable(ops.mix_streams.default, _save_inputs, _differentiate)
-_mix_backward = gradient(ops.mix_streams_backward.default)
+_mix = differentiable("mix_streams", ops.mix_streams.default, _save_inputs, _differentiate)
+_mix_backward = gradient("mix_streams", ops.mix_streams_backward.default)

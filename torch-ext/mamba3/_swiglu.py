@@ -46,5 +46,5 @@ def _differentiate(ctx: Any, doutputs: Sequence[Tensor], needed: Sequence[bool])
     return [_swiglu_backward(*doutputs, *ctx.saved_tensors)]
 
 
-_swiglu = differentiable(ops.swiglu.default, _save_input, _differentiate)
-_swiglu_backward = gradient(ops.swiglu_backward.default)
+_swiglu = differentiable("swiglu", ops.swiglu.default, _save_input, _differentiate)
+_swiglu_backward = gradient("swiglu", ops.swiglu_backward.default)

@@ -114,5 +114,5 @@ def _differentiate(ctx: Any, doutputs: Sequence[Tensor], needed: Sequence[bool])
     return [None if tensor is None else next(gradients) for tensor in saved[:4]]
 
 
-_convolve = differentiable(ops.causal_conv.default, _save_inputs, _differentiate)
-_convolve_backward = gradient(ops.causal_conv_backward.default)
+_convolve = differentiable("causal_conv1d_fn", ops.causal_conv.default, _save_inputs, _differentiate)
+_convolve_backward = gradient("causal_conv1d_fn", ops.causal_conv_backward.default)

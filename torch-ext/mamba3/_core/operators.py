@@ -21,10 +21,13 @@ Differentiate = Callable[[Any, Sequence[Any], Sequence[bool]], Sequence[Optional
 _library = torch.library.Library(ops.plan.default.namespace, "IMPL")
 
 
-def differentiable(operator: Any, save: Save, differentiate: Differentiate) -> Callable[..., Any]:
-    """Register the formula, and return a function that calls the operator at the least cost."""
+def differentiable(name: str, operator: Any, save: Save, differentiate: Differentiate) -> Callable[..., Any]:
+    """Register the formula, and return a function that calls the operator at the least cost.
+
+    `name` is what users know it by, for refusals.
+    """
     schema = internals.schema_of(operator)
-    name, returns_list = schema.name.partition("::")[2], isinstance(schema.returns[0].type, torch.ListType)
+    returns_list = isinstance(schema.returns[0].type, torch.ListType)
     defaults = tuple(argument.default_value for argument in schema.arguments)
     kinds = [argument.type for argument in schema.arguments]
     places = [(index, isinstance(kind, torch.ListType)) for index, kind in enumerate(kinds) if "Tensor" in str(kind)]
@@ -42,7 +45,7 @@ def differentiable(operator: Any, save: Save, differentiate: Differentiate) -> C
         return None, *gradients, *[None] * (len(needed) - len(gradients))
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    apply = internals.direct_apply(type(name, (torch.autograd.Function,), methods))
+    apply = internals.direct_apply(type(schema.name.partition("::")[2], (torch.autograd.Function,), methods))
 
     def record(*arguments: Any) -> Any:
         arguments += defaults[len(arguments) :]  # the dispatcher leaves out those at the end that have their default
@@ -69,21 +72,19 @@ def _whole(x: Optional[Tensor]) -> Optional[Tensor]:
     return x.detach() if x is not None and internals.is_view(x) else x
 
 
-def gradient(operator: Any) -> Callable[..., Any]:
+def gradient(name: str, operator: Any) -> Callable[..., Any]:
     """`differentiable` for an operator that computes gradients, and has none itself."""
-
     schema = internals.schema_of(operator)
-    name = schema.name.partition("::")[2]
 
     def refuse(*_: Any) -> Any:
         raise _unsupported(name, "has no second derivative")
 
     def refuse_batches(*_: Any) -> Any:
-        raise RuntimeError(f"mamba3: the operator {name} supports neither is_grads_batched nor vectorize=True")
+        raise RuntimeError(f"mamba3: {name} supports neither is_grads_batched nor vectorize=True")
 
     if any(isinstance(x.type, torch.ListType) and "Tensor" in str(x.type) for x in schema.arguments):
         _library.impl(operator, refuse_batches, "Batched")  # autograd's own vmap, which loops over the others
-    return differentiable(operator, lambda *_: None, refuse)
+    return differentiable(name, operator, lambda *_: None, refuse)
 
 
 def in_place(operator: Any) -> Any:
@@ -114,14 +115,14 @@ def _check_transforms(name: str, tensors: Sequence[Optional[Tensor]], is_recorde
 
 
 def _unsupported(name: str, limit: str) -> RuntimeError:
-    if name.startswith("linear_cross_entropy"):
+    if name == "linear_cross_entropy":
         advice = "The cross_entropy of the logits has no such limit, and a model takes that with output_logits=True"
     else:
         advice = (
             'The reference functions have no such limit, nor has path="torch" of the Mamba-3 and Mamba-2 scans '
             "outside torch.compile"
         )
-    return RuntimeError(f"mamba3: the operator {name} {limit}. {advice}")
+    return RuntimeError(f"mamba3: {name} {limit}. {advice}")
 
 
 def _map(operator: Any, info: Any, axes: Sequence[Any], arguments: Sequence[Any]) -> tuple[Any, int]:

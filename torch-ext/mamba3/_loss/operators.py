@@ -75,5 +75,5 @@ def _differentiate(ctx: Any, doutputs: Sequence[Any], needed: Sequence[bool]) ->
     return [x.to(like.dtype) if is_needed else None for x, like, is_needed in zip(gradients, (hidden, weight), needed)]
 
 
-loss = differentiable(ops.linear_cross_entropy.default, _save, _differentiate)
-_loss_backward = gradient(ops.linear_cross_entropy_backward.default)
+loss = differentiable("linear_cross_entropy", ops.linear_cross_entropy.default, _save, _differentiate)
+_loss_backward = gradient("linear_cross_entropy", ops.linear_cross_entropy_backward.default)

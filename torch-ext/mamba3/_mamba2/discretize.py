@@ -46,5 +46,5 @@ def _differentiate(ctx: Any, doutputs: Sequence[Tensor], needed: Sequence[bool])
     return _discretize_backward(*doutputs, *ctx.saved_tensors, *ctx.settings)
 
 
-_discretize = differentiable(ops.discretize.default, _save_inputs, _differentiate)
-_discretize_backward = gradient(ops.discretize_backward.default)
+_discretize = differentiable("mamba_chunk_scan_combined", ops.discretize.default, _save_inputs, _differentiate)
+_discretize_backward = gradient("mamba_chunk_scan_combined", ops.discretize_backward.default)

@@ -30,7 +30,9 @@ class Decoder(InferenceParams):
 
     def _allocate(self, model: Any, use_graph: bool) -> None:
         self.max_seqlen, dtype = _capacity(self.max_seqlen), _autocast_dtype(self.tokens.device)
-        self.key_value_memory_dict = model.allocate_inference_cache(self.max_batch_size, self.max_seqlen, dtype=dtype)
+        self.key_value_memory_dict = model.allocate_inference_cache(
+            self.max_batch_size, max_seqlen=self.max_seqlen, dtype=dtype
+        )
         if not all(isinstance(cache, State) for cache in self.key_value_memory_dict.values()):
             self.lengths_per_sample = self.tokens.new_zeros(self.max_batch_size, dtype=torch.int32)
 

@@ -78,5 +78,5 @@ def _differentiate(ctx: Any, doutputs: Sequence[Optional[Tensor]], needed: Seque
     return dx, *drest, next(gradients, dx) if needs_dresidual else None
 
 
-_norm = differentiable(ops.rms_norm.default, _save_inputs, _differentiate)
-_norm_backward = gradient(ops.rms_norm_backward.default)
+_norm = differentiable("the norm's kernel", ops.rms_norm.default, _save_inputs, _differentiate)
+_norm_backward = gradient("the norm's kernel", ops.rms_norm_backward.default)

@@ -28,7 +28,8 @@ class KernelPath:
         step_settings: Callable[[Call], tuple[Any, ...]],
     ) -> None:
         """Four operators, and what follows `present` in the first three and `tensors` in the last."""
-        self._forward, self._backward = differentiable(forward, _save, self._differentiate), gradient(backward)
+        self._forward = differentiable("the scan's kernel", forward, _save, self._differentiate)
+        self._backward = gradient("the scan's kernel", backward)
         self._prefill, self._step = in_place(prefill), in_place(step)
         self._settings, self._step_settings = settings, step_settings
 

@@ -111,5 +111,5 @@ def _differentiate(ctx: Any, doutputs: Sequence[Any], needed: Sequence[bool]) ->
     return spread(gradients, mask_of(wanted), len(wanted))
 
 
-forward = differentiable(ops.torch_forward.default, _save_inputs, _differentiate)
-backward = gradient(ops.torch_backward.default)
+forward = differentiable("the scan", ops.torch_forward.default, _save_inputs, _differentiate)
+backward = gradient("the scan's explicit or compiled backward", ops.torch_backward.default)

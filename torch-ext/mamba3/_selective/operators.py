@@ -70,7 +70,7 @@ def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor
 
 
 def _scan_on(forward: Any, backward: Any) -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
-    run_backward = gradient(backward)
+    run_backward = gradient("selective_scan_fn", backward)
 
     def differentiate(ctx: Any, doutputs: Sequence[Optional[Tensor]], needed: Sequence[bool]) -> list[Optional[Tensor]]:
         (*tensors, checkpoints, seq_idx, cu_seqlens), (dy, dlast, _) = ctx.saved_tensors, doutputs
@@ -80,7 +80,7 @@ def _scan_on(forward: Any, backward: Any) -> Callable[..., tuple[Tensor, Tensor,
         gradients = iter(run_backward(*tensors, ctx.softplus, checkpoints, dy, dlast, seq_idx, cu_seqlens))
         return [None if tensor is None else next(gradients) for tensor in tensors]
 
-    return differentiable(forward, _save_inputs, differentiate)
+    return differentiable("selective_scan_fn", forward, _save_inputs, differentiate)
 
 
 torch.library.register_fake(
