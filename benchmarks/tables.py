@@ -201,6 +201,19 @@ def step_speedup(row: Row) -> float:
     return row["official ms"] / row["ms"]
 
 
+def trainer() -> str:
+    rows = recorded("trainer", case="440m-8")
+    lines = {"labels alone": {"op": "plain"}, "with an `attention_mask`": {"op": "masked"}}
+    columns = [figure("ms"), figure("loop ms", "the plain loop"), figure("peak GiB", "peak GiB", "{:.1f}")]
+    return table("Trainer, 440m-8", rows, lines, {"ms": {}}, columns)
+
+
+def modules() -> str:
+    rows = recorded("modules")
+    sizes = [figure("kept MiB", "kept MiB", "{:,.0f}"), figure("peak MiB", "peak MiB", "{:,.0f}")]
+    return table("Forward and backward", rows, by_case(rows), {"us": {}}, [US, *OFFICIAL, *sizes])
+
+
 def op_table(benchmark: str, op: str, corner: str, groups: Filters = BOTH_PASSES) -> str:
     rows = recorded(benchmark, op=op)
     return table(f"{corner}, us", rows, by_case(rows), groups, [US, ROOFLINE, OFFICIAL[0], TORCH])
@@ -237,6 +250,8 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "layer": layer,
     "model": model,
     "training": training,
+    "trainer": trainer,
+    "modules": modules,
     "mamba2": lambda: op_table("family", "ssd", "B x S x H"),
     "mamba1": mamba1,
     "conv_and_norm": conv_and_norm,
