@@ -42,6 +42,10 @@ def run():
     return logits, {name for file, _, name in pstats.Stats(profile).stats if "/site/mamba3/" in file}
 
 if __name__ == "__main__":
+    from transformers.integrations import hub_kernels
+
+    # transformers 5.27 gives mamba_ssm no tensors on the CPU, which is where this test runs.
+    getattr(hub_kernels, "_PACKAGE_SUPPORTED_DEVICES", {}).clear()
     torch.save(run(), "results.pt")
 """
 
