@@ -18,7 +18,7 @@ LOCAL = LOCAL_KERNELS='org/mamba3=$(CURDIR)/$(if $(and $(HAS_GPU),$(CUDA_VARIANT
 RUNNABLE = $(if $(HAS_GPU),,--backend cpu)
 
 .PHONY: environment build runnable test test-built test-hub test-newer demo lint time-build release dist publish rename clean
-.PHONY: sanitize sanitize-built
+.PHONY: sanitize sanitize-built test-as-card
 
 build: environment
 	$(PYTHON) -m tools.builder $(BUILD_FLAGS)
@@ -60,6 +60,20 @@ sanitize: environment
 
 sanitize-built: environment
 	$(SANITIZE)
+
+# The kernels' tests as an older card would run them: its sources, assembled for the card in use, and its plans.
+AS_CARD ?= 8.0
+AS_CARD_SMS ?= 108
+AS_CARD_FOLDER ?= .cache/as-card
+THIS_CARD = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader | head -1)
+KERNEL_TESTS ?= $(addprefix tests/,scan decode layer mamba1 mamba2 conv norm mix_streams swiglu loss)
+
+test-as-card: environment
+	$(if $(HAS_GPU),,$(error the kernels' tests need a CUDA device))
+	$(PYTHON) -m tools.builder --backend cuda --card $(THIS_CARD) --as-card $(AS_CARD) \
+	  --output $(AS_CARD_FOLDER)/build $(BUILD_FLAGS)
+	LOCAL_KERNELS='org/mamba3=$(abspath $(AS_CARD_FOLDER))' MAMBA3_PLAN_FOR=$(AS_CARD),$(AS_CARD_SMS) \
+	  $(PYTHON) -m pytest -m gpu $(KERNEL_TESTS) $(TEST_FLAGS)
 
 demo: runnable
 	$(LOCAL) $(PYTHON) examples/demo.py

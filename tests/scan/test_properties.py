@@ -25,6 +25,7 @@ from support import (
     tf32_switch,
     without,
 )
+from support.package import is_hopper
 
 DRAWS_PER_TEST = 10
 CPU_DRAWS, GPU_DRAWS = 40, 2000
@@ -105,9 +106,9 @@ def check_draw(target, seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     if target.device == "cuda":
-        is_hopper = rng.random() < 0.2 and torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
-        dtype = rng.choice([torch.bfloat16, torch.float16] + [torch.float32] * (not is_hopper))
-        target = target._replace(path="hopper" if is_hopper else "portable", dtype=dtype)
+        on_hopper = rng.random() < 0.2 and is_hopper()
+        dtype = rng.choice([torch.bfloat16, torch.float16] + [torch.float32] * (not on_hopper))
+        target = target._replace(path="hopper" if on_hopper else "portable", dtype=dtype)
     call, forward = draw_call(rng, target), target.forward
     if "cu_seqlens" not in call and rng.random() < 0.4:
         forward = cases.in_two_runs(forward, rng.randint(0, call["v"].shape[1]))

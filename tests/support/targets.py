@@ -5,7 +5,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from .package import m3
+from .package import is_hopper, m3
 
 
 class Target(NamedTuple):
@@ -25,7 +25,7 @@ class Target(NamedTuple):
 
     def param(self, *values, id=None):
         marks = [pytest.mark.gpu] if self.device == "cuda" else []
-        if self.path == "hopper" and torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0):
+        if self.path == "hopper" and torch.cuda.is_available() and not is_hopper():
             marks.append(pytest.mark.skip(reason="needs a Hopper card"))
         kind = "float32" if self.path == "portable" and self.dtype == torch.float32 else None
         kind = "fragments" if self == FRAGMENTS else kind

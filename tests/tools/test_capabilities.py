@@ -10,9 +10,9 @@ from tools.builder.toolchain import CudaToolkit
 from tools.builder.variant import Variant
 
 
-def variant_for(cards, toolkit=(13, 0)):
+def variant_for(cards, toolkit=(13, 0), as_card=None):
     cuda = CudaToolkit("nvcc", toolkit, [], [])
-    return Variant(Project.open(REPOSITORY), cuda, cards=[parse_card(card) for card in cards.split()])
+    return Variant(Project.open(REPOSITORY), cuda, cards=[parse_card(card) for card in cards.split()], as_card=as_card)
 
 
 def compiled(variant, name):
@@ -58,6 +58,23 @@ def test_a_card_gets_what_serves_it_and_the_metadata_claims_no_other(cards, tool
     variant = variant_for(cards, toolkit)
     assert (compiled(variant, "portable"), compiled(variant, "step")) == (portable, step)
     assert variant.archs() == archs.split()
+
+
+def test_an_older_cards_sources_are_assembled_for_this_one():
+    variant = variant_for("9.0", as_card=(8, 6))
+    flags = {section.name: variant.gencode_flags(section) for section in variant.sections if section.backend}
+    assert flags["portable"] == ["-gencode=arch=compute_86,code=sm_90"]
+    assert flags["step"] == ["-gencode=arch=compute_80,code=sm_90"]
+    assert flags["hopper"] == ["-gencode=arch=compute_90a,code=sm_90a"]
+    assert variant.macros == ["MAMBA3_AS_CARD=86"]
+    assert variant.cache_name != variant_for("9.0").cache_name
+
+
+@pytest.mark.parametrize(("cards", "as_card"), [("", (8, 0)), ("8.6", (9, 0)), ("9.0", (9, 0)), ("9.0", (7, 5))])
+def test_only_an_older_card_with_kernels_can_be_stood_in_for(cards, as_card):
+    variant = variant_for(cards, as_card=as_card)
+    with pytest.raises(BuildError, match="--as-card"):
+        variant.gencode_flags(variant.sections[-1])
 
 
 def test_a_full_build_also_loads_on_cards_that_take_the_torch_path():

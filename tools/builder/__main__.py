@@ -26,6 +26,7 @@ def parse_arguments() -> argparse.Namespace:
     option("--output", type=Path, help="where the variants go; default: build/ in the project")
     option("--cache", type=Path, help="where the objects go; default: .cache/build/ in the project")
     option("--card", action="append", default=[], metavar="9.0", help="repeatable; compile for these cards only")
+    option("--as-card", metavar="8.0", help="for tests: compile this older card's sources, and assemble for --card")
     option("-D", "--define", action="append", default=[], metavar="NAME[=VALUE]", help="a macro for every source")
     option("--nvcc-flags", type=shlex.split, default=[], help="extra flags, as in --nvcc-flags='-lineinfo -G'")
     option("--manylinux", action="store_true", help="link for other machines: static libstdc++, stripped, no rpath")
@@ -46,6 +47,7 @@ def warn_if_torch_cannot_load(cuda: CudaToolkit) -> None:
 def choose_variants(project: Project, arguments: argparse.Namespace) -> list[Variant]:
     variants = []
     cards = sorted({parse_card(name) for name in arguments.card})
+    as_card = parse_card(arguments.as_card, "--as-card") if arguments.as_card else None
     for backend in arguments.backend or project.backends:
         if backend not in project.backends:
             raise BuildError(f"build.toml has no {backend} backend")
@@ -53,7 +55,8 @@ def choose_variants(project: Project, arguments: argparse.Namespace) -> list[Var
             variants.append(Variant(project, defines=arguments.define, manylinux=arguments.manylinux))
         elif cuda := CudaToolkit.find():
             warn_if_torch_cannot_load(cuda)
-            variants.append(Variant(project, cuda, arguments.define, arguments.nvcc_flags, cards, arguments.manylinux))
+            flags = arguments.define, arguments.nvcc_flags
+            variants.append(Variant(project, cuda, *flags, cards, arguments.manylinux, as_card))
         elif arguments.backend:
             raise BuildError("the CUDA variant needs nvcc, in CUDA_HOME/bin if that is set or else on PATH")
         else:

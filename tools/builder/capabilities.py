@@ -38,20 +38,25 @@ class Capability(NamedTuple):
             return card == self.card
         return card >= self.card and (card[0] == self.card[0] or (self.has_ptx and not self.suffix))
 
-    def gencode_flags(self) -> list[str]:
-        architecture = "{}{}{}".format(*self.card, self.suffix)
-        kinds = ["sm", "compute"] if self.has_ptx else ["sm"]
-        return [f"-gencode=arch=compute_{architecture},code={kind}_{architecture}" for kind in kinds]
+    @property
+    def architecture(self) -> str:
+        return "{}{}{}".format(*self.card, self.suffix)
+
+    def gencode_flags(self, source: Capability | None = None) -> list[str]:
+        """With `source`, the code is compiled as for that older card, and only assembled for this one."""
+        virtual = (source or self).architecture
+        codes = [f"sm_{self.architecture}", *[f"compute_{virtual}"] * self.has_ptx]
+        return [f"-gencode=arch=compute_{virtual},code={code}" for code in codes]
 
 
 def card_name(card: Card) -> str:
     return "{}.{}".format(*card)
 
 
-def parse_card(name: str) -> Card:
+def parse_card(name: str, option: str = "--card") -> Card:
     """9.0a is the same card as 9.0."""
     if not re.fullmatch(r"\d+\.\d[af]?", name):
-        raise BuildError(f"--card: expected a compute capability such as 8.6 or 9.0, got {name!r}")
+        raise BuildError(f"{option}: expected a compute capability such as 8.6 or 9.0, got {name!r}")
     return Capability.parse(name).card
 
 

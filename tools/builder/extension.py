@@ -108,7 +108,7 @@ def _shared_flags(variant: Variant, section: Section) -> list[str]:
     defines = ["CUDA_KERNEL", "USE_CUDA=1"] if variant.cuda else ["CPU_KERNEL"]
     return [
         *COMMON_FLAGS,
-        *(f"-D{define}" for define in defines + variant.defines),
+        *(f"-D{define}" for define in defines + variant.macros),
         *(f"-I{variant.project.root / folder}" for folder in section.includes),
     ]
 
@@ -129,7 +129,7 @@ def _nvcc_flags(variant: Variant, section: Section) -> list[str]:
         raise BuildError(f"section {section.name} of build.toml lists a .cu file, but its language is not cpp-cuda")
     return [
         *_shared_flags(variant, section),
-        *(flag for capability in variant.capabilities(section) for flag in capability.gencode_flags()),
+        *variant.gencode_flags(section),
         f"-ccbin={cxx_command()[-1]}",
         *(f"-Xcompiler={flag}" for flag in HOST_FLAGS + section.cxx_flags),
         "--expt-relaxed-constexpr",

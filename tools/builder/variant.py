@@ -22,6 +22,7 @@ class Variant:
     nvcc_flags: list[str] = field(default_factory=list)
     cards: list[Card] = field(default_factory=list)  # the only cards to compile for; empty for all
     manylinux: bool = False  # link for other machines, as a release is
+    as_card: Card | None = None  # an older card, whose sources `cards` are to run
 
     @property
     def backend(self) -> str:
@@ -36,9 +37,13 @@ class Variant:
         return variant_name(self.project, self.cuda.version if self.cuda else None)
 
     @property
+    def macros(self) -> list[str]:
+        return self.defines + (["MAMBA3_AS_CARD={}{}".format(*self.as_card)] if self.as_card else [])
+
+    @property
     def cache_name(self) -> str:
         """Extra flags get their own objects, so that a debug build does not evict the plain one."""
-        extras = self.defines + self.nvcc_flags + [card_name(card) for card in self.cards]
+        extras = self.macros + self.nvcc_flags + [card_name(card) for card in self.cards]
         name = self.name + MANYLINUX_SUFFIX if self.manylinux else self.name
         return f"{name}-{_short_hash([flag.encode() for flag in extras])}" if extras else name
 
@@ -74,6 +79,15 @@ class Variant:
             )
         # A section that serves none of the cards still has to link.
         return self._for_cards(compiled) or compiled[:1]
+
+    def gencode_flags(self, section: Section) -> list[str]:
+        """A section with no code for `as_card`, such as one for 9.0a alone, is compiled as usual and never runs."""
+        source = None
+        if self.cuda and self.as_card:
+            if not self.cards or not (8, 0) <= self.as_card < min(self.cards):
+                raise BuildError(f"--as-card {card_name(self.as_card)}: expected 8.0 or later, and a newer --card")
+            source = best_for(self.as_card, compiled_by(self.cuda.version, section.capabilities))
+        return [flag for capability in self.capabilities(section) for flag in capability.gencode_flags(source)]
 
     def archs(self) -> list[str]:
         """For metadata.json. The loader accepts a card if any one of these runs on it."""

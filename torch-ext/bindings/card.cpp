@@ -45,6 +45,9 @@ OnCard::OnCard(const Tensor& tensor) : guard_(tensor.get_device_index()) {
   cudaDeviceGetAttribute(&device.major, cudaDevAttrComputeCapabilityMajor, index);
   cudaDeviceGetAttribute(&device.minor, cudaDevAttrComputeCapabilityMinor, index);
   cudaDeviceGetAttribute(&device.sm_count, cudaDevAttrMultiProcessorCount, index);
+#if defined(MAMBA3_AS_CARD)  // the kernels are an older card's, and lack what a plan for this one would count on
+  device.major = MAMBA3_AS_CARD / 10, device.minor = MAMBA3_AS_CARD % 10;
+#endif
   device = planned_for(device);
   void* current = nullptr;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(index, &current));
