@@ -19,6 +19,10 @@
   "Tensor[] tensors, int present, Tensor? cu_seqlens, str path, bool tf32, bool interleaved, " \
   "bool squash_angles, float norm_eps, bool keep_ranks"
 
+#define PREFILL_TARGETS                                                                              \
+  "Tensor(a!) angle, Tensor(b!) ssm, Tensor(c!) k, Tensor(d!) v, Tensor? slots, Tensor? has_state, " \
+  "Tensor? out_slots=None, Tensor(e!)? y=None"
+
 #define STEP_TARGETS                                                                                               \
   "Tensor(a!) angle, Tensor(b!) ssm, Tensor(c!) k, Tensor(d!) v, Tensor(e!) y, Tensor? slots, Tensor? out_slots, " \
   "Tensor? seed"
@@ -54,8 +58,7 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, m) {
   m.def("scan_forward(" SCAN_ARGUMENTS ", bool return_state) -> Tensor[]");
   m.def("scan_backward(" SCAN_ARGUMENTS
         ", int wanted, Tensor dy, Tensor? dangle, Tensor? dssm, Tensor? dk, Tensor? dv) -> Tensor[]");
-  m.def("scan_prefill(" SCAN_ARGUMENTS
-        ", Tensor(a!) angle, Tensor(b!) ssm, Tensor(c!) k, Tensor(d!) v, Tensor? slots, Tensor? has_state) -> Tensor");
+  m.def("scan_prefill(" SCAN_ARGUMENTS ", " PREFILL_TARGETS ") -> Tensor");
   m.def("selective_forward(" SELECTIVE_ARGUMENTS ", bool keep_checkpoints, " SELECTIVE_DOCUMENTS
         ") -> (Tensor, Tensor, Tensor)");
   m.def("selective_backward(" SELECTIVE_ARGUMENTS ", Tensor checkpoints, Tensor dy, Tensor? dlast, " SELECTIVE_DOCUMENTS
@@ -70,8 +73,7 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, m) {
   m.def("layer_forward(" LAYER_ARGUMENTS ", bool return_state) -> Tensor[]");
   m.def("layer_backward(" LAYER_ARGUMENTS
         ", int wanted, Tensor dy, Tensor? dangle, Tensor? dssm, Tensor? dk, Tensor? dv) -> Tensor[]");
-  m.def("layer_prefill(" LAYER_ARGUMENTS
-        ", Tensor(a!) angle, Tensor(b!) ssm, Tensor(c!) k, Tensor(d!) v, Tensor? slots, Tensor? has_state) -> Tensor");
+  m.def("layer_prefill(" LAYER_ARGUMENTS ", " PREFILL_TARGETS ") -> Tensor");
   m.def("swiglu(Tensor x) -> Tensor");
   m.def("swiglu_backward(Tensor dy, Tensor x) -> Tensor");
   m.def(

@@ -45,9 +45,10 @@ std::vector<Tensor> scan_backward(std::vector<Tensor> tensors, int64_t present, 
                                   bool keep_ranks, int64_t wanted, Tensor dy, OptionalTensor dangle,
                                   OptionalTensor dssm, OptionalTensor dk, OptionalTensor dv);
 
-// The forward, from and into the rows of a pool of states.
+// The forward, from and into the rows of a pool of states. Given a `y` to write, it returns a tensor of no elements.
 Tensor scan_prefill(std::vector<Tensor> tensors, int64_t present, OptionalTensor cu_seqlens, std::string path,
                     bool tf32, bool interleaved, bool squash_angles, double norm_eps, bool keep_ranks, Tensor angle,
-                    Tensor ssm, Tensor k, Tensor v, OptionalTensor slots, OptionalTensor has_state);
+                    Tensor ssm, Tensor k, Tensor v, OptionalTensor slots, OptionalTensor has_state,
+                    OptionalTensor out_slots, OptionalTensor y);
 
 }  // namespace mamba3::bindings

@@ -42,6 +42,7 @@ struct Boundary {
   View<1> slots;      // the row of each sequence, if not its index. Outside [0, rows), the sequence is padding.
   View<1> has_state;  // where false, the row is not read
   int64_t rows;
+  View<1> out_slots;  // the row of `final`, if not that of `initial`. Outside [0, rows), the state is dropped.
 };
 
 struct ForwardParams {

@@ -128,12 +128,13 @@ std::vector<Tensor> layer_forward(std::vector<Tensor> tensors, int64_t present, 
 Tensor layer_prefill(std::vector<Tensor> tensors, int64_t present, OptionalTensor starts, OptionalTensor cu_seqlens,
                      std::string path, bool tf32, int64_t headdim, int64_t ngroups, int64_t num_angles, double B_eps,
                      double C_eps, double norm_eps, double A_floor, bool softplus_A, Tensor angle, Tensor ssm, Tensor k,
-                     Tensor v, OptionalTensor slots, OptionalTensor has_state) {
+                     Tensor v, OptionalTensor slots, OptionalTensor has_state, OptionalTensor out_slots,
+                     OptionalTensor y) {
   const Layer layer({std::move(tensors), present}, starts, cu_seqlens, {headdim, ngroups, num_angles},
                     {{float(B_eps), float(C_eps)}, float(A_floor), softplus_A});
   CallTensors call = layer.run_prologue();
   call.state = {angle, ssm, k, v};
-  return run_scan_prefill(std::move(call), path, layer.options(norm_eps, tf32), slots, has_state);
+  return run_scan_prefill(std::move(call), path, layer.options(norm_eps, tf32), {slots, has_state, out_slots, y});
 }
 
 // Runs the prologue again, which costs far less than keeping its results.

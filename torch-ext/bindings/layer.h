@@ -20,6 +20,7 @@ std::vector<Tensor> layer_backward(std::vector<Tensor> tensors, int64_t present,
 Tensor layer_prefill(std::vector<Tensor> tensors, int64_t present, OptionalTensor starts, OptionalTensor cu_seqlens,
                      std::string path, bool tf32, int64_t headdim, int64_t ngroups, int64_t num_angles, double B_eps,
                      double C_eps, double norm_eps, double A_floor, bool softplus_A, Tensor angle, Tensor ssm, Tensor k,
-                     Tensor v, OptionalTensor slots, OptionalTensor has_state);
+                     Tensor v, OptionalTensor slots, OptionalTensor has_state, OptionalTensor out_slots,
+                     OptionalTensor y);
 
 }  // namespace mamba3::bindings

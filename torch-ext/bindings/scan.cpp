@@ -31,8 +31,13 @@ const scan::Path& find_path(const std::string& name, Op op, const CallTensors& c
 }
 
 // A width that no copy could align is read element by element.
-Tensor with_readable_rows(const Tensor& rows) {
-  return with_aligned_rows(rows, rows.sizes().back() % kRowAlignment == 0 ? kRowAlignment : 1);
+int alignment_for(const Tensor& rows) { return rows.sizes().back() % kRowAlignment == 0 ? kRowAlignment : 1; }
+
+Tensor with_readable_rows(const Tensor& rows) { return with_aligned_rows(rows, alignment_for(rows)); }
+
+// Within a tile, strides count bytes in 32 bits.
+bool has_huge_stride(const Tensor& x) {
+  return std::ranges::any_of(x.strides().slice(1), [](int64_t stride) { return stride >= 1 << 30; });
 }
 
 // Copies the few views that the kernels cannot read in place.
@@ -40,10 +45,8 @@ void make_readable(CallTensors& call) {
   for (OptionalTensor* rows : {&call.q, &call.k, &call.v, &call.z}) {
     if (*rows) *rows = with_readable_rows(**rows);
   }
-  // Within a tile, strides count bytes in 32 bits.
-  const auto is_huge = [](int64_t stride) { return stride >= 1 << 30; };
   for (OptionalTensor* x : {&call.q, &call.k, &call.v, &call.z, &call.adt, &call.dt, &call.trap, &call.angles}) {
-    if (*x && std::ranges::any_of((*x)->strides().slice(1), is_huge)) *x = compact_copy(**x);
+    if (*x && has_huge_stride(**x)) *x = compact_copy(**x);
   }
   if (call.state.ssm) call.state.ssm = with_aligned_rows(*call.state.ssm, kStateAlignment);
 }
@@ -80,10 +83,11 @@ Options settled(Options options, const Shape& shape) {
 }
 
 Tensor run_forward(const CallTensors& call, const std::string& path, const Options& options, const Boundary& boundary,
-                   const OnCard& card) {
+                   const OnCard& card, const OptionalTensor& out = {}) {
   const Shape s = call.shape();
-  const Tensor y = options.keep_ranks ? empty(*call.v, {s.batch, s.seqlen, s.rank, s.heads, s.headdim})
-                                      : empty(*call.v, {s.batch, s.seqlen, s.heads, s.headdim});
+  const Tensor y = out                  ? *out
+                   : options.keep_ranks ? empty(*call.v, {s.batch, s.seqlen, s.rank, s.heads, s.headdim})
+                                        : empty(*call.v, {s.batch, s.seqlen, s.heads, s.headdim});
   const ForwardParams params{s, call.inputs(), settled(options, s), boundary, rows_of(y)};
   run_scan("forward", find_path(path, Op::kForward, call, card.device), params, y, card);
   return y;
@@ -101,16 +105,23 @@ std::vector<Tensor> run_scan_forward(CallTensors call, const std::string& path, 
   return {y, *final.angle, *final.ssm, *final.k, *final.v};
 }
 
-Tensor run_scan_prefill(CallTensors call, const std::string& path, const Options& options, const OptionalTensor& slots,
-                        const OptionalTensor& has_state) {
+Tensor run_scan_prefill(CallTensors call, const std::string& path, const Options& options, PrefillTargets targets) {
   const OnCard card(*call.v);
   Tensor ssm = *call.state.ssm;
   make_readable(call);
   const StateViews pool = call.state.views();
-  const Tensor y =
-      run_forward(call, path, options, {pool, pool, view_of<1>(slots), view_of<1>(has_state), ssm.size(0)}, card);
+  const Boundary boundary{.initial = pool,
+                          .final = pool,
+                          .slots = view_of<1>(targets.slots),
+                          .has_state = view_of<1>(targets.has_state),
+                          .rows = ssm.size(0),
+                          .out_slots = view_of<1>(targets.out_slots)};
+  OptionalTensor& out = targets.y;
+  const bool writes_out = out && has_aligned_rows(*out, alignment_for(*out)) && !has_huge_stride(*out);
+  const Tensor y = run_forward(call, path, options, boundary, card, writes_out ? out : std::nullopt);
   if (call.state.ssm->data_ptr() != ssm.data_ptr()) torch::stable::copy_(ssm, *call.state.ssm);
-  return y;
+  if (out && !writes_out) torch::stable::copy_(*out, y);
+  return out ? empty(y, {0}) : y;
 }
 
 void run_scan_backward(CallTensors call, const std::string& path_name, Options options, Tensor dy, StateTensors dfinal,
@@ -150,11 +161,12 @@ std::vector<Tensor> scan_forward(std::vector<Tensor> tensors, int64_t present, O
 
 Tensor scan_prefill(std::vector<Tensor> tensors, int64_t present, OptionalTensor cu_seqlens, std::string path,
                     bool tf32, bool interleaved, bool squash_angles, double norm_eps, bool keep_ranks, Tensor angle,
-                    Tensor ssm, Tensor k, Tensor v, OptionalTensor slots, OptionalTensor has_state) {
+                    Tensor ssm, Tensor k, Tensor v, OptionalTensor slots, OptionalTensor has_state,
+                    OptionalTensor out_slots, OptionalTensor y) {
   CallTensors call(std::move(tensors), present, cu_seqlens);
   call.state = {angle, ssm, k, v};
   const Options options{interleaved, squash_angles, keep_ranks, static_cast<float>(norm_eps), tf32};
-  return run_scan_prefill(std::move(call), path, options, slots, has_state);
+  return run_scan_prefill(std::move(call), path, options, {slots, has_state, out_slots, y});
 }
 
 std::vector<Tensor> scan_backward(std::vector<Tensor> tensors, int64_t present, OptionalTensor cu_seqlens,

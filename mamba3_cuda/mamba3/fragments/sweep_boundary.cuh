@@ -20,7 +20,7 @@ class SweepBoundary {
     const bool from_cut = uniform(work_.cut_before >= 0 && !work_.summary), resumed = uniform(work_.resumed);
     if (!kBackwards && at_.thread < std::size(shared_.phases)) read_phase(at_.thread, from_cut);
     if (!from_cut && !resumed) return;
-    for_each_quad(from_cut ? at_cut(work_.cut_before) : of(initial_.ssm), state,
+    for_each_quad(from_cut ? at_cut(work_.cut_before) : of(initial_.ssm, work_.state_row), state,
                   [&](const auto* first, const auto* second, float* x) {
                     const float2 a = load_pair(first), b = load_pair(second);
                     x[0] = a.x, x[1] = interleaved_ ? b.x : a.y, x[4] = interleaved_ ? a.y : b.x, x[5] = b.y;
@@ -30,11 +30,12 @@ class SweepBoundary {
 
   __device__ __forceinline__ void write(State& state, const KeyLayout& layout) const {
     const bool to_cut = work_.cut_after >= 0;
-    if (work_.end_is_known || (!to_cut && !final_.ssm)) return;
-    for_each_quad(to_cut ? at_cut(work_.cut_after) : of(final_.ssm), state, [&](auto* first, auto* second, float* x) {
-      store_pair(first, x[0], interleaved_ ? x[4] : x[1]);
-      store_pair(second, interleaved_ ? x[1] : x[4], x[5]);
-    });
+    if (work_.skips_end || (!to_cut && !final_.ssm)) return;
+    for_each_quad(to_cut ? at_cut(work_.cut_after) : of(final_.ssm, work_.final_row), state,
+                  [&](auto* first, auto* second, float* x) {
+                    store_pair(first, x[0], interleaved_ ? x[4] : x[1]);
+                    store_pair(second, interleaved_ ? x[1] : x[4], x[5]);
+                  });
     if (work_.summary && at_.thread == 0) p_.cuts.decay_sums[work_.at_cut(work_.cut_after)] = shared_.decay_sum;
     if (kBackwards) return;
     if (at_.thread < p_.shape.angles) write_phase(at_.thread, to_cut);
@@ -53,9 +54,8 @@ class SweepBoundary {
     return {{p_.cuts.states, {N}}, (work_.at_cut(cut) * kChannels + 16 * at_.warp + at_.g) * N};
   }
 
-  __device__ __forceinline__ Stored of(const View<4>& ssm) const {
-    return {{ssm.data, {ssm.stride[2]}, ssm.element},
-            ssm.offset(work_.state_row, work_.head, first_channel(work_, at_))};
+  __device__ __forceinline__ Stored of(const View<4>& ssm, int64_t row) const {
+    return {{ssm.data, {ssm.stride[2]}, ssm.element}, ssm.offset(row, work_.head, first_channel(work_, at_))};
   }
 
   // In each row of each block a thread has two rotary pairs, whose low halves are x[0] and x[1] and whose high halves
@@ -129,7 +129,7 @@ class SweepBoundary {
     if (to_cut) {
       (work_.summary ? p_.cuts.phase_sums : p_.cuts.phases)[phase_at_cut(work_.cut_after, angle)] = turns;
     } else if (final_.angle && work_.slice == 0) {
-      *final_.angle.at<float>(work_.state_row, work_.head, angle) =
+      *final_.angle.at<float>(work_.final_row, work_.head, angle) =
           work_.steps > 0 ? to_state_angle(turns) : initial_angle(angle);
     }
   }
@@ -145,7 +145,7 @@ class SweepBoundary {
       } else if (work_.resumed) {
         value = load<T>(initial_.v, work_.state_row, work_.head, channel);
       }
-      store<T>(value, final_.v, work_.state_row, work_.head, channel);
+      store<T>(value, final_.v, work_.final_row, work_.head, channel);
     }
     if (work_.slice > 0 || thread >= p_.shape.d_state) return;
 #pragma unroll 1
@@ -157,7 +157,7 @@ class SweepBoundary {
       } else if (work_.resumed) {
         key = load<T>(initial_.k, small_row(), r, work_.head, column_at(thread));
       }
-      store<T>(key, final_.k, work_.state_row, r, work_.head, column_at(thread));
+      store<T>(key, final_.k, work_.final_row, r, work_.head, column_at(thread));
     }
   }
 

@@ -15,9 +15,9 @@ struct StatePart {
     return {{p.cuts.states, {N, 1}}, (work.at_cut(cut) * kChannels + 16 * at.warp + at.g) * N + 2 * at.c};
   }
 
-  static __device__ __forceinline__ StatePart of(const View<4>& ssm, const Work& work, const Place& at) {
+  static __device__ __forceinline__ StatePart of(const View<4>& ssm, int64_t row, const Work& work, const Place& at) {
     return {{ssm.data, {ssm.stride[2], 1}, ssm.element},
-            ssm.offset(work.state_row, work.head, kChannels * work.slice + 16 * at.warp + at.g) + 2 * at.c};
+            ssm.offset(row, work.head, kChannels * work.slice + 16 * at.warp + at.g) + 2 * at.c};
   }
 
   template <int kCount>
@@ -75,7 +75,7 @@ template <class S>
 __device__ __forceinline__ void read_start_state(float (&state)[S::N / 2], const SweepParams& p, const Work& work,
                                                  typename S::Shared& shared, const Place& at) {
   if (work.resumed || (work.cut_before >= 0 && !work.summary)) {
-    (work.resumed ? StatePart::of(p.boundary.initial.ssm, work, at)
+    (work.resumed ? StatePart::of(p.boundary.initial.ssm, work.state_row, work, at)
                   : StatePart::at_cut<S::N>(p, work, work.cut_before, at))
         .load(state);
     if (!S::kBackwards && work.resumed && work.steps > 0) add_previous_token<S>(state, p, work, shared, at);
@@ -104,7 +104,7 @@ __device__ __forceinline__ void write_last_token(const SweepParams& p, const Wor
     } else if (work.resumed) {
       key = load<T>(initial.k, work.state_row, r, work.head, n);
     }
-    store<T>(key, final.k, work.state_row, r, work.head, n);
+    store<T>(key, final.k, shared.work.final_row, r, work.head, n);
   }
   if (at.thread < kChannels) {
     const int channel = kChannels * work.slice + at.thread;
@@ -114,7 +114,7 @@ __device__ __forceinline__ void write_last_token(const SweepParams& p, const Wor
     } else if (work.resumed) {
       value = load<T>(initial.v, work.state_row, work.head, channel);
     }
-    store<T>(value, final.v, work.state_row, work.head, channel);
+    store<T>(value, final.v, shared.work.final_row, work.head, channel);
   }
 }
 
@@ -123,8 +123,9 @@ __device__ __forceinline__ void write_end_state(const float (&state)[S::N / 2], 
                                                 const typename S::Shared& shared, const Place& at) {
   wait_to_write_state(p.shape);
   const bool at_cut = work.cut_after >= 0;
-  if (work.end_is_known || (!at_cut && !p.boundary.final.ssm)) return;
-  (at_cut ? StatePart::at_cut<S::N>(p, work, work.cut_after, at) : StatePart::of(p.boundary.final.ssm, work, at))
+  if (work.skips_end || (!at_cut && !p.boundary.final.ssm)) return;
+  (at_cut ? StatePart::at_cut<S::N>(p, work, work.cut_after, at)
+          : StatePart::of(p.boundary.final.ssm, shared.work.final_row, work, at))
       .store(state);
   if (!S::kBackwards && !at_cut) write_last_token<S>(p, work, shared, at);
 }

@@ -15,7 +15,7 @@ __device__ __forceinline__ int key_panels(const Work& work) {
 template <class S, int kBlocks>
 __device__ __forceinline__ void write_end_time(const SweepParams& p, const Work& work, const float (&phase)[kBlocks],
                                                const float (&initial_angle)[kBlocks], float decay_sum, int lane) {
-  if (work.end_is_known) return;
+  if (work.skips_end) return;
   if (work.summary && lane == 0) p.cuts.decay_sums[work.at_cut(work.cut_after)] = decay_sum;
 #pragma unroll
   for (int block = 0; block < kBlocks; ++block) {
@@ -25,7 +25,7 @@ __device__ __forceinline__ void write_end_time(const SweepParams& p, const Work&
       (work.summary ? p.cuts.phase_sums : p.cuts.phases)[work.at_cut(work.cut_after) * kMaxAngles + angle] =
           phase[block];
     } else if (p.boundary.final.angle && work.slice == 0) {
-      *p.boundary.final.angle.template at<float>(work.state_row, work.head, angle) =
+      *p.boundary.final.angle.template at<float>(work.final_row, work.head, angle) =
           work.steps > 0 ? to_state_angle(phase[block]) : initial_angle[block];
     }
   }

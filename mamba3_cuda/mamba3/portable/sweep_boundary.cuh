@@ -18,7 +18,7 @@ class SweepBoundary {
     if (!uniform(work_.resumed) && !from_cut) return;
 #pragma unroll 1
     for (int panel = 0; panel < panels(p_.shape); ++panel) {
-      const Column column = from_cut ? at_cut(work_.cut_before, panel) : of(initial_.ssm, panel);
+      const Column column = from_cut ? at_cut(work_.cut_before, panel) : of(initial_.ssm, work_.state_row, panel);
       float x[kOwn] = {};
       with_element(column.view, 0, [&](const auto* from) {
 #pragma unroll
@@ -37,24 +37,25 @@ class SweepBoundary {
 
   // The last token's key, after bias and rotation.
   __device__ __forceinline__ void write_key(const Panel<T>& keys, int panel, int token, int tokens) const {
+    if (work_.skips_end) return;
     const PanelColumn column(p_.shape, p_.options.interleaved, panel, threadIdx.x % kColumns);
 #pragma unroll 1
     for (int r = threadIdx.x / kColumns; r < p_.shape.rank && column.remaining > 0; r += 4) {
       const float key = keys.at[r * tokens + token][threadIdx.x % kColumns];
-      store<Narrow<T>>(key, final_.k, work_.state_row, r, work_.head, column.index);
+      store<Narrow<T>>(key, final_.k, work_.final_row, r, work_.head, column.index);
     }
   }
 
   template <int kPanels>
   __device__ __forceinline__ void write(Accumulator (&state)[kPanels]) const {
     const bool to_cut = uniform(work_.cut_after >= 0);
-    if (uniform(work_.end_is_known) || (!to_cut && !final_.ssm)) return;
+    if (uniform(work_.skips_end) || (!to_cut && !final_.ssm)) return;
 #pragma unroll 1
     for (int panel = 0; panel < panels(p_.shape); ++panel) {
       __syncthreads();
       with_panel(state, panel, [&](const Accumulator& own) { own.store(staged_); });
       __syncthreads();
-      const Column column = to_cut ? at_cut(work_.cut_after, panel) : of(final_.ssm, panel);
+      const Column column = to_cut ? at_cut(work_.cut_after, panel) : of(final_.ssm, work_.final_row, panel);
       with_element(column.view, 0, [&](auto* to) {
 #pragma unroll 4
         for (int down = 0; down < column.channels; down += 4) {
@@ -90,9 +91,9 @@ class SweepBoundary {
     return {{first + kColumns * panel + threadIdx.x % kColumns, {pitch}}, kChannels - first_channel()};
   }
 
-  __device__ __forceinline__ Column of(const View<4>& ssm, int panel) const {
+  __device__ __forceinline__ Column of(const View<4>& ssm, int64_t row, int panel) const {
     const PanelColumn column(p_.shape, p_.options.interleaved, panel, threadIdx.x % kColumns);
-    const int64_t offset = ssm.offset(work_.state_row, work_.head, channel(), column.index);
+    const int64_t offset = ssm.offset(row, work_.head, channel(), column.index);
     const int channels = min(p_.shape.headdim - channel(), kChannels - first_channel());
     return {{static_cast<char*>(ssm.data) + offset * (ssm.element == Element::kFloat32 ? 4 : 2),
              {ssm.stride[2]},
@@ -145,7 +146,7 @@ class SweepBoundary {
     if (to_cut) {
       (work_.summary ? p_.cuts.phase_sums : p_.cuts.phases)[phase_at_cut(work_.cut_after, angle)] = turns;
     } else if (final_.angle && work_.slice == 0) {
-      *final_.angle.at<float>(work_.state_row, work_.head, angle) =
+      *final_.angle.at<float>(work_.final_row, work_.head, angle) =
           work_.steps > 0 ? to_state_angle(turns) : initial_angle(angle);
     }
   }
@@ -161,13 +162,13 @@ class SweepBoundary {
       } else if (work_.resumed) {
         value = load<Narrow<T>>(initial_.v, work_.state_row, work_.head, channel);
       }
-      store<Narrow<T>>(value, final_.v, work_.state_row, work_.head, channel);
+      store<Narrow<T>>(value, final_.v, work_.final_row, work_.head, channel);
     }
     if (work_.steps > 0 || work_.slice > 0 || thread >= p_.shape.d_state) return;
 #pragma unroll 1
     for (int r = 0; r < p_.shape.rank; ++r) {
       const float key = work_.resumed ? load<Narrow<T>>(initial_.k, small_row(), r, work_.head, thread) : 0;
-      store<Narrow<T>>(key, final_.k, work_.state_row, r, work_.head, thread);
+      store<Narrow<T>>(key, final_.k, work_.final_row, r, work_.head, thread);
     }
   }
 

@@ -98,10 +98,10 @@ struct Work : Segment {
   Task task;  // the two blocks of a cluster agree on it
   int item, strand, strands;
   int head, slice;
-  int resumed;       // starts from the caller's state
-  int summary;       // only the end state is wanted
-  int end_is_known;  // from the chain, and the next segment may be reading it
-  int64_t state_row, first_record;
+  int resumed;    // starts from the caller's state
+  int summary;    // only the end state is wanted
+  int skips_end;  // the end state has no row, or the chain has made it and the next segment may be reading it
+  int64_t state_row, final_row, first_record;
 
   __device__ __forceinline__ int64_t at_cut(int cut) const { return int64_t{cut} * strands + strand; }
 };
@@ -131,7 +131,9 @@ __device__ __forceinline__ Work find_work(const SweepJob& p, int item, int token
   }
   work.resumed = is_lead && boundary.initial.ssm && (!boundary.has_state || *boundary.has_state.at<bool>(index));
   work.summary = !is_lead && p.summarises;
-  work.end_is_known = !p.summarises && p.split.relay_blocks == 0 && work.cut_after >= 0;
+  work.final_row = boundary.out_slots ? load_index(boundary.out_slots, index) : work.state_row;
+  work.skips_end = work.cut_after >= 0 ? !p.summarises && p.split.relay_blocks == 0
+                                       : boundary.out_slots && (work.final_row < 0 || work.final_row >= boundary.rows);
   work.task = work.summary && work.cut_after < 0 ? Task::kNothing : Task::kScan;
   const int first_tile = backwards ? work.tiles - 1 - work.first_step : work.first_step;
   work.first_record = (first_tile_number(shape, work.sequence, tokens) + first_tile) * work.strands + work.strand;

@@ -7,7 +7,7 @@ from typing import Any, Optional
 import torch
 from torch import Tensor, nn
 
-from .internals import constant_when_compiled, has_hooks, is_transformed, transforms_are_active
+from .internals import constant_when_compiled, has_hooks, is_plain_eager, is_transformed, transforms_are_active
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INDEX_DTYPES = (torch.int32, torch.int64)
@@ -106,6 +106,23 @@ def check_written(name: str, x: Tensor) -> None:
             f"{name}: expected memory of its own for each element, because it is written in place, got shape "
             f"{tuple(x.shape)} with strides {x.stride()}; after `expand`, call `clone`"
         )
+
+
+def check_apart(name: str, written: Tensor, others: Sequence[Optional[Tensor]]) -> None:
+    """Raise if `written` lies among the elements of a tensor that the call uses meanwhile. A trace has no addresses."""
+    if not is_plain_eager() or type(written) is not Tensor or written.is_meta or written.numel() == 0:
+        return
+    storage = written.untyped_storage().data_ptr()
+    for other in others:
+        if other is not None and other.untyped_storage().data_ptr() == storage and other.numel() > 0:
+            (start, end), (other_start, other_end) = _byte_range(written), _byte_range(other)
+            if start < other_end and other_start < end:
+                raise ValueError(f"{name}: expected memory apart from that of the inputs and the state")
+
+
+def _byte_range(x: Tensor) -> tuple[int, int]:
+    reach = 1 + sum(stride * (size - 1) for stride, size in zip(x.stride(), x.shape))
+    return x.data_ptr(), x.data_ptr() + reach * x.element_size()
 
 
 def check_untransformed(function: str, *values: Any) -> None:

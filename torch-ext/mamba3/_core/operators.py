@@ -93,7 +93,8 @@ def in_place(operator: Any) -> Any:
     written = [index for index, x in enumerate(arguments) if x.alias_info is not None and x.alias_info.is_write]
 
     def count_writes(*call: Any) -> Any:
-        internals.bump_versions([call[index] for index in written])
+        # The dispatcher leaves out arguments at the end that have their default.
+        internals.bump_versions([call[index] for index in written if index < len(call) and call[index] is not None])
         with internals.below_version_counting():
             return operator(*call)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._core.caches import states_of, warn_of_lost_gradient
 from .._core.checks import check_cu_seqlens, check_is_tensor, check_written
 from .._core.documents import find_documents
-from .._scan.call import check_slots
+from .._scan.call import PrefillTargets, check_prefill_indices
 from .._scan.decode import MAX_DRAFT
 from .._state import State, allocate_state
 from .decode import mix_step
@@ -39,7 +39,7 @@ def forward(
         warn_of_lost_gradient(layer, "To train across calls, use forward_with_state; to decode, use torch.no_grad()")
     if cu_seqlens is None and (u.dim() == 2 or u.shape[1] == 1):
         return step(layer, u, cache, None, None, None)
-    return prefill(layer, u, seq_idx, cu_seqlens, cache, None, None)
+    return prefill(layer, u, seq_idx, cu_seqlens, cache, PrefillTargets())
 
 
 def scan(
@@ -73,8 +73,7 @@ def prefill(
     seq_idx: Optional[Tensor],
     cu_seqlens: Optional[Tensor],
     state: Sequence[Tensor],
-    slots: Optional[Tensor],
-    has_state: Optional[Tensor],
+    targets: PrefillTargets,
 ) -> Tensor:
     _check_input(layer, u, allow_token=False)
     _check_bounds(u, cu_seqlens)
@@ -82,8 +81,8 @@ def prefill(
     with torch.no_grad():
         projected, dtype = in_scan_dtype(layer, project(layer, u))
         path, call = prepare("prefill", projected, mixer_of(layer, projected.dtype), starts, cu_seqlens, state)
-        check_slots(call, slots, has_state)
-        return layer.out_proj(path.prefill(call, slots, has_state).flatten(2).to(dtype))
+        check_prefill_indices(call, targets)
+        return layer.out_proj(path.prefill(call, targets).flatten(2).to(dtype))
 
 
 def step(

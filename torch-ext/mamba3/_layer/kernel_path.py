@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from .._ops import add_op_namespace_prefix, ops
-from .._scan.call import STATE_COUNT, Call
-from .._scan.kernel_path import KernelPath, fake_gradients
+from .._scan.call import Call
+from .._scan.kernel_path import KernelPath, fake_gradients, fake_prefill
 from .._scan.sizes import zero_state
 from .mixer import Mixer, sizes_of
 
@@ -50,10 +50,6 @@ def _forward_fake(tensors: list[Tensor], present: int, *rest: Any) -> list[Tenso
     return [y, *zero_state(sizes)] if return_state else [y]
 
 
-@torch.library.register_fake(add_op_namespace_prefix("layer_prefill"))
-def _prefill_fake(*call: Any) -> Tensor:
-    return _forward_fake(*call[: -2 - STATE_COUNT], False)[0]
-
-
+torch.library.register_fake(add_op_namespace_prefix("layer_prefill"), fake_prefill(ops.layer_forward, _forward_fake))
 torch.library.register_fake(add_op_namespace_prefix("layer_backward"), fake_gradients)
 torch.library.register_fake(add_op_namespace_prefix("layer_step"), lambda *call: None)

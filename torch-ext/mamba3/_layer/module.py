@@ -12,6 +12,7 @@ from .._core.checks import MAX_HEADDIM, MAX_RANK, check_chunk_size, check_d_stat
 from .._core.device import Device
 from .._core.initialisation import check_step_sizes, exempt_from_weight_decay, random_dt_bias
 from .._norm.modules import RMSNormGated
+from .._scan.call import PrefillTargets
 from .._state import State
 from . import calls
 from .activation import RecordsActivation
@@ -196,10 +197,11 @@ class Mamba3(RecordsActivation):
         *,
         slots: Optional[Tensor] = None,
         has_state: Optional[Tensor] = None,
+        out_slots: Optional[Tensor] = None,
         cu_seqlens: Optional[Tensor] = None,
     ) -> Tensor:
         """Run prompts from `state` and advance it in place, as `mamba3.prefill` does. For inference."""
-        return calls.prefill(self, u, None, cu_seqlens, state, slots, has_state)
+        return calls.prefill(self, u, None, cu_seqlens, state, PrefillTargets(slots, has_state, out_slots))
 
     def step(
         self,

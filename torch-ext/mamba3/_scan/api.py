@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, Optional, Union
 import torch
 from torch import Tensor
 
-from .._core.checks import check_tensor
+from .._core.checks import check_apart, check_tensor, check_written
 from .._core.internals import allow_in_exported_programs
 from .._state import State
-from .call import INPUT_COUNT, STATE_COUNT, check_slots, make_call
+from .call import INPUT_COUNT, STATE_COUNT, PrefillTargets, check_prefill_indices, make_call
 from .inputs import OPTIONAL_TENSORS, check_inputs, output_layout
 from .paths import path_of
 from .sizes import check_state
@@ -161,6 +161,8 @@ def prefill(
     *,
     slots: Optional[Tensor] = None,
     has_state: Optional[Tensor] = None,
+    out_slots: Optional[Tensor] = None,
+    out: Optional[Tensor] = None,
     cu_seqlens: Optional[Tensor] = None,
     chunk_size: Optional[int] = None,
     path: Optional[str] = None,
@@ -172,9 +174,16 @@ def prefill(
         state: a `State` with a row per sequence, or a pool of any size if `slots` is given.
         slots: (n,) the row of each sequence. A slot outside the pool is padding: zero output, nothing touched.
         has_state: (n,) booleans. Where false, the sequence starts from zero whatever its row holds.
+        out_slots: (n,) the row that receives each final state. Outside the pool means nowhere. Defaults to `slots`.
+        out: a tensor that receives y, apart from the inputs.
     """
     checked = check_inputs("prefill", (q, k, v, adt, dt, trap), options, cu_seqlens)
     call = make_call("prefill", *checked, cu_seqlens, state, chunk_size, path)
-    check_slots(call, slots, has_state)
+    targets = PrefillTargets(slots, has_state, out_slots, out)
+    check_prefill_indices(call, targets)
+    if out is not None:
+        check_tensor("out", out, (v.dtype,), v.device, output_layout(call.sizes, call.options.keep_ranks))
+        check_written("out", out)
+        check_apart("out", out, call.fields())
     with torch.no_grad():
-        return path_of(call).prefill(call, slots, has_state)
+        return path_of(call).prefill(call, targets)

@@ -42,6 +42,15 @@ class Targets(NamedTuple):
     seed: Optional[Tensor]
 
 
+class PrefillTargets(NamedTuple):
+    """Which rows of the pool a prefill reads and writes, and the tensor that receives y, if one does."""
+
+    slots: Optional[Tensor] = None
+    has_state: Optional[Tensor] = None
+    out_slots: Optional[Tensor] = None
+    y: Optional[Tensor] = None
+
+
 def make_call(
     op: str,
     inputs: Sequence[Optional[Tensor]],
@@ -68,11 +77,18 @@ def make_call(
     return Call(inputs, options, sizes, cu_seqlens, state, chunk_size, path, tf32)
 
 
-def check_slots(call: Call, slots: Optional[Tensor], has_state: Optional[Tensor] = None) -> None:
+def check_prefill_indices(call: Call, targets: PrefillTargets) -> None:
+    device, per_sequence = call.sizes.device, ("n,", (call.sizes.sequences,))
+    if targets.has_state is not None:
+        check_tensor("has_state", targets.has_state, (torch.bool,), device, per_sequence)
+    if targets.out_slots is not None:
+        check_tensor("out_slots", targets.out_slots, INDEX_DTYPES, device, per_sequence)
+    check_slots(call, targets.slots)
+
+
+def check_slots(call: Call, slots: Optional[Tensor]) -> None:
     assert call.state is not None
     rows, sequences, device = call.state.ssm.shape[0], call.sizes.sequences, call.sizes.device
-    if has_state is not None:
-        check_tensor("has_state", has_state, (torch.bool,), device, ("n,", (sequences,)))
     if slots is not None:
         check_tensor("slots", slots, INDEX_DTYPES, device, ("n,", (sequences,)))
     elif rows != sequences:

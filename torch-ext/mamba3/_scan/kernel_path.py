@@ -9,10 +9,11 @@ from typing import Any, Callable, Optional
 import torch
 from torch import Tensor
 
+from .._core.internals import schema_of
 from .._core.operators import differentiable, gradient, in_place
 from .._ops import add_op_namespace_prefix, ops
 from .._state import State
-from .call import STATE_COUNT, Call, Targets, mask_of, pack, spread, unpack
+from .call import STATE_COUNT, Call, PrefillTargets, Targets, mask_of, pack, spread, unpack
 from .inputs import Options, output_layout, sizes_of
 from .sizes import zero_state
 
@@ -43,9 +44,10 @@ class KernelPath:
         gradients = self._backward(*pack(call.fields()), *self._settings(call), mask_of(wanted), dy, *dstate)
         return spread(gradients, mask_of(wanted), len(wanted))
 
-    def prefill(self, call: Call, slots: Optional[Tensor], has_state: Optional[Tensor]) -> Tensor:
+    def prefill(self, call: Call, targets: PrefillTargets) -> Tensor:
         assert call.state is not None
-        return self._prefill(*pack(call.inputs), *self._settings(call), *call.state, slots, has_state)
+        y = self._prefill(*pack(call.inputs), *self._settings(call), *call.state, *targets)
+        return y if targets.y is None else targets.y
 
     def step(self, call: Call, given: list[Tensor], targets: Targets) -> None:
         self._step(given, *self._step_settings(call), *targets.state, *targets[1:])
@@ -75,6 +77,17 @@ def fake_outputs(tensors: list[Tensor], present: int, cu_seqlens: Optional[Tenso
     return [tensors[0].new_empty(output_layout(sizes, options.keep_ranks)[1]), *zero_state(sizes)]
 
 
+def fake_prefill(forward: Any, forward_fake: Callable[..., list[Tensor]]) -> Callable[..., Tensor]:
+    """A prefill operator begins as its forward does, less `return_state`."""
+    shared = len(schema_of(forward.default).arguments) - 1
+
+    def fake(*call: Any) -> Tensor:
+        y = PrefillTargets(*call[shared + STATE_COUNT :]).y
+        return forward_fake(*call[:shared], False)[0] if y is None else y.new_empty(0)
+
+    return fake
+
+
 def fake_gradients(tensors: list[Tensor], present: int, *rest: Any) -> list[Tensor]:
     wanted, fields = rest[-2 - STATE_COUNT], spread(tensors, present, present.bit_length())
     return [field.new_empty(field.shape) for index, field in enumerate(fields) if wanted >> index & 1]
@@ -97,10 +110,6 @@ def _forward_fake(tensors: list[Tensor], present: int, cu_seqlens: Optional[Tens
     return outputs if return_state else outputs[:1]
 
 
-@torch.library.register_fake(add_op_namespace_prefix("scan_prefill"))
-def _prefill_fake(*call: Any) -> Tensor:
-    return _forward_fake(*call[: -2 - STATE_COUNT], False)[0]
-
-
+torch.library.register_fake(add_op_namespace_prefix("scan_prefill"), fake_prefill(ops.scan_forward, _forward_fake))
 torch.library.register_fake(add_op_namespace_prefix("scan_backward"), fake_gradients)
 torch.library.register_fake(add_op_namespace_prefix("portable_step"), lambda *call: None)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._state import State
 from . import torch_path
-from .call import Call, Targets
+from .call import Call, PrefillTargets, Targets
 from .kernel_path import SCAN_KERNELS
 
 
@@ -20,8 +20,8 @@ class Path(Protocol):
     ) -> list[Optional[Tensor]]:
         """A gradient for each of `call.fields()` that is wanted, and None for the others."""
 
-    def prefill(self, call: Call, slots: Optional[Tensor], has_state: Optional[Tensor]) -> Tensor:
-        """Advances rows of `call.state`."""
+    def prefill(self, call: Call, targets: PrefillTargets) -> Tensor:
+        """Advances rows of `call.state`, and returns y."""
 
     def step(self, call: Call, given: list[Tensor], targets: Targets) -> None:
         """`given` are the inputs with the axes that the caller gave, by which the kernel knows the call again."""

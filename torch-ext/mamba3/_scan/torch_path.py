@@ -10,7 +10,7 @@ from .._core.documents import keep_where, sequence_bounds, sequence_of, take_row
 from .._core.internals import transforms_are_active
 from .._state import State
 from . import torch_operators
-from .call import Call, Targets, mask_of, pack, spread
+from .call import Call, PrefillTargets, Targets, mask_of, pack, spread
 from .inputs import Inputs
 from .pool import in_pool, read_rows, slots_or_rows, write_rows
 
@@ -33,22 +33,23 @@ def backward(
     return spread(gradients, mask_of(wanted), len(wanted))
 
 
-def prefill(call: Call, slots: Optional[Tensor], has_state: Optional[Tensor]) -> Tensor:
+def prefill(call: Call, targets: PrefillTargets) -> Tensor:
     pool, seqlen, device = call.state, call.sizes.seqlen, call.sizes.device
     assert pool is not None
+    slots, has_state, out_slots, out = targets
     rows = slots_or_rows(slots, call.sizes.sequences, device)
     is_real = in_pool(rows, pool)
     initial = read_rows(pool, rows, is_real if has_state is None else is_real & has_state)
     y, final = forward(call._replace(state=initial), True)
     assert final is not None
-    write_rows(pool, rows, is_real, final)
-    if slots is None:
-        return y
-    if call.cu_seqlens is None:
-        return keep_where(is_real, y)
-    bounds = sequence_bounds(1, seqlen, call.cu_seqlens, device)
-    owner, is_owned = sequence_of(torch.arange(seqlen, device=device), bounds)
-    return keep_where(take_rows(is_real.int(), owner, is_owned).bool().unsqueeze(0), y)
+    write_rows(pool, rows if out_slots is None else out_slots, is_real, final)
+    if slots is not None and call.cu_seqlens is None:
+        y = keep_where(is_real, y)
+    elif slots is not None:
+        bounds = sequence_bounds(1, seqlen, call.cu_seqlens, device)
+        owner, is_owned = sequence_of(torch.arange(seqlen, device=device), bounds)
+        y = keep_where(take_rows(is_real.int(), owner, is_owned).bool().unsqueeze(0), y)
+    return y if out is None else out.copy_(y)
 
 
 def step(call: Call, given: list[Tensor], targets: Targets) -> None:
