@@ -14,8 +14,9 @@ constexpr int kChannels = 64;  // a head is scanned in slices of this many chann
 constexpr int kBlockAngles = 32;            // angles are taken in blocks, a lane to each
 constexpr int kColumns = 2 * kBlockAngles;  // of N in a panel
 
-// A multiple of 4, so that a thread can take four rows of one rank. Ranks 3, 5, 6 and 7 leave some rows empty.
-constexpr int tile_tokens(const Shape& shape) { return kRows / shape.rank / 4 * 4; }
+// The ranks that a tile has room for. The rows of those that the call lacks are zero.
+constexpr int padded_rank(const Shape& shape) { return shape.rank > 4 ? 8 : shape.rank == 3 ? 4 : shape.rank; }
+constexpr int tile_tokens(const Shape& shape) { return kRows / padded_rank(shape); }
 // For packed sequences an upper bound: tiles.cuh gives each a spare number.
 constexpr int64_t tile_count(const Shape& shape) {
   const int64_t tokens = tile_tokens(shape);
