@@ -5,8 +5,10 @@ from ._combined import mamba_inner_fn, mamba_split_conv1d_scan_combined
 from ._context.scan import context_parallel
 from ._conv import causal_conv1d_fn, causal_conv1d_reference, causal_conv1d_update
 from ._core.caches import InferenceParams
+from ._layer.mixed_batch import Decodes, Prompts
 from ._layer.module import Mamba3
 from ._layer.parallel import set_context_group
+from ._layer.standalone import Mamba3Mixer
 from ._loss import linear_cross_entropy
 from ._mamba2 import mamba_chunk_scan_combined, mamba_chunk_scan_reference
 from ._mamba_ssm.alias import alias_mamba_ssm
@@ -44,6 +46,7 @@ __version__ = "1.0.0"
 __all__ = [
     "MHA",
     "Block",
+    "Decodes",
     "GatedMLP",
     "Gradients",
     "InferenceParams",
@@ -52,9 +55,11 @@ __all__ = [
     "Mamba2",
     "Mamba3",
     "Mamba3LM",
+    "Mamba3Mixer",
     "MambaConfig",
     "MambaLMHeadModel",
     "Plan",
+    "Prompts",
     "RMSNorm",
     "RMSNormGated",
     "State",

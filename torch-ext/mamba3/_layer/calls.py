@@ -1,7 +1,7 @@
 """The layer's methods as functions of a module, which is our `Mamba3` or anything with the official one's fields."""
 
 from collections.abc import Sequence
-from typing import Any, Optional, Union
+from typing import Any, Callable, NamedTuple, Optional, Union
 
 import torch
 from torch import Tensor
@@ -18,6 +18,12 @@ from .mixing import prepare
 from .parallel import scan_across_ranks
 
 
+class PoolCall(NamedTuple):
+    """As `inference_params`, it takes a model's call on a pool through the blocks to each layer."""
+
+    run: Callable[[Any, Tensor], Tensor]  # (layer, u)
+
+
 def forward(
     layer: Any, u: Tensor, seq_idx: Optional[Tensor], cu_seqlens: Optional[Tensor], inference_params: Any
 ) -> Tensor:
@@ -25,6 +31,8 @@ def forward(
         return scan(layer, u, seq_idx, cu_seqlens, None, False)[0]
     if getattr(layer, "context_group", None) is not None:
         raise ValueError("inference_params: a cache serves one rank; call set_context_group(module, None) first")
+    if isinstance(inference_params, PoolCall):
+        return inference_params.run(layer, u)
     is_continued = inference_params.seqlen_offset > 0
     _check_input(layer, u, allow_token=is_continued and cu_seqlens is None)
     _check_bounds(u, cu_seqlens)
@@ -92,13 +100,19 @@ def step(
     slots: Optional[Tensor],
     out_slots: Optional[Tensor],
     seed: Optional[Tensor],
+    cu_seqlens: Optional[Tensor] = None,
+    ring: Any = None,
+    positions: Optional[Tensor] = None,
 ) -> Tensor:
     _check_input(layer, u, allow_token=True)
-    if u.dim() == 3 and u.shape[1] > MAX_DRAFT:
+    if cu_seqlens is None and u.dim() == 3 and u.shape[1] > MAX_DRAFT:
         raise ValueError(f"u: expected at most {MAX_DRAFT} tokens, got {u.shape[1]}; `prefill` takes any number")
     with torch.no_grad():
         projected, dtype = in_scan_dtype(layer, layer.in_proj(u))
-        y = mix_step(projected, mixer_of(layer, projected.dtype), state, slots, out_slots, seed)
+        mixer = mixer_of(layer, projected.dtype)
+        if cu_seqlens is not None or ring is not None or positions is not None:
+            raise NotImplementedError("mamba3: the step takes neither packed drafts nor a ring")
+        y = mix_step(projected, mixer, state, slots, out_slots, seed)
         return layer.out_proj(y if y.dtype == dtype else y.to(dtype))
 
 

@@ -81,10 +81,14 @@ def projection_widths(nheads: int, headdim: int, rank: int, ngroups: int, d_stat
     return [nheads * headdim] * 2 + [rank * ngroups * d_state] * 2 + [nheads] * 3 + [num_angles]
 
 
+def widths_of(layer: Any) -> list[int]:
+    sizes = layer.nheads, layer.headdim, layer.mimo_rank, layer.num_bc_heads, layer.d_state, layer.num_rope_angles
+    return projection_widths(*sizes)
+
+
 def project(layer: Any, u: Tensor) -> Tensor:
     """`layer.in_proj(u)`, if possible with rows padded to the alignment that the products and the scan want."""
-    linear, sizes = layer.in_proj, (layer.nheads, layer.headdim, layer.mimo_rank, layer.num_bc_heads, layer.d_state)
-    width = sum(projection_widths(*sizes, layer.num_rope_angles))
+    linear, width = layer.in_proj, sum(widths_of(layer))
     padding = -width % ROW_ALIGNMENT
     if padding and kernels_serve(u) and is_plain_linear(linear) and linear.weight.shape[0] == width:
         return F.linear(u, F.pad(linear.weight, (0, 0, 0, padding)))

@@ -14,9 +14,11 @@ from .._core.initialisation import check_step_sizes, exempt_from_weight_decay, r
 from .._norm.modules import RMSNormGated
 from .._scan.call import PrefillTargets
 from .._state import State
-from . import calls
+from . import calls, mixed_batch
 from .activation import RecordsActivation
-from .mixer import A_ACTIVATIONS, SCAN_DTYPES, projection_widths
+from .heads import HeadShard
+from .mixed_batch import Decodes, Prompts
+from .mixer import A_ACTIVATIONS, SCAN_DTYPES, widths_of
 
 
 class NormWeight(RMSNormGated):
@@ -25,7 +27,90 @@ class NormWeight(RMSNormGated):
     bias, group_size, norm_before_gate = None, None, True  # for stored layers
 
 
-class Mamba3(RecordsActivation):
+class MixerModule(RecordsActivation):
+    """What `Mamba3` and `Mamba3Mixer` share, which is all that does not need the projections."""
+
+    scan_dtype: Optional[torch.dtype] = None
+    head_shard: Optional[HeadShard] = None
+
+    nheads: int
+    headdim: int
+    mimo_rank: int
+    num_bc_heads: int
+    d_state: int
+    num_rope_angles: int
+    is_mimo: bool
+    dt_min: float
+    dt_max: float
+    dt_init_floor: float
+    dt_bias: nn.Parameter
+    B_bias: nn.Parameter
+    C_bias: nn.Parameter
+    D: nn.Parameter
+    mimo_x: nn.Parameter
+    mimo_z: nn.Parameter
+    mimo_o: nn.Parameter
+
+    @property
+    def projection_widths(self) -> list[int]:
+        """The widths of z, x, B, C, dt, A, trap and the angles, in the order of `in_proj`'s rows."""
+        return widths_of(self)
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Initialise the layer's own parameters. As everywhere in torch.nn, submodules have their own method."""
+        if self.head_shard is None:
+            uniform = torch.rand_like(self.dt_bias, dtype=torch.float32)
+        else:  # so that a seed gives the whole layer's numbers
+            uniform = self.head_shard.take(
+                "dt_bias", torch.rand(self.head_shard.nheads, device=self.dt_bias.device, dtype=torch.float32)
+            )
+        self.dt_bias.copy_(random_dt_bias(uniform, self.dt_min, self.dt_max, self.dt_init_floor))
+        for parameter in (self.B_bias, self.C_bias, self.D):
+            parameter.fill_(1)
+        exempt_from_weight_decay(self.dt_bias, self.D)
+        if self.is_mimo:
+            self.mimo_x.fill_(1 / self.mimo_rank)
+            self.mimo_z.fill_(1)
+            self.mimo_o.fill_(1 / self.mimo_rank)
+
+    def allocate_inference_cache(
+        self,
+        batch_size: int,
+        max_seqlen: Optional[int] = None,
+        device: Device = None,
+        dtype: Optional[torch.dtype] = None,
+        inplace_state: Any = None,
+        *,
+        ssm_dtype: Optional[torch.dtype] = None,
+        **kwargs: Any,
+    ) -> State:
+        """The zero state of `batch_size` sequences, or a pool of as many slots. No length makes it grow."""
+        if kwargs:
+            warn(_ignored("allocate_inference_cache", kwargs))
+        return calls.allocate_cache(self, batch_size, device, dtype, ssm_dtype)
+
+    def mix(
+        self,
+        projected: Tensor,
+        state: Sequence[Tensor],
+        decodes: Optional[Decodes] = None,
+        prompts: Optional[Prompts] = None,
+        *,
+        out: Optional[Tensor] = None,
+        seed: Optional[Tensor] = None,
+        ring: Any = None,
+        positions: Optional[Tensor] = None,
+    ) -> Tensor:
+        """From `in_proj`'s output, (T, width), to `out_proj`'s input, (T, H * P), advancing the pool `state` in place.
+
+        The rows are the tokens of `decodes` and then those of `prompts`. Rows that belong to no sequence get zeros.
+        `width` may be padded to a multiple of 8. `seed`, `ring` and `positions` are those of `step`, for the decodes.
+        """
+        return mixed_batch.mix(self, projected, state, decodes, prompts, out, seed, ring, positions)
+
+
+class Mamba3(MixerModule):
     """A Mamba-3 layer: (B, S, d_model) in and out. It loads the official layer's state dict as it is.
 
     Beside the official arguments:
@@ -38,8 +123,6 @@ class Mamba3(RecordsActivation):
     `rope_fraction` may be anything from 0, which is no rotation, to 1. `fuse_pregate_headwise_norm`, `dropout` and
     `n_layer` change nothing, `chunk_size` is a hint, and an unknown keyword draws a warning.
     """
-
-    scan_dtype: Optional[torch.dtype] = None
 
     # Code that rewrites the official `forward` reads these two, and may set them.
     @functools.cached_property
@@ -104,8 +187,7 @@ class Mamba3(RecordsActivation):
             return nn.Parameter(torch.empty(self.nheads, *shape, device=device, dtype=torch.float32))
 
         # Random numbers are drawn in the official order, so that one seed gives both layers the same weights.
-        widths = projection_widths(self.nheads, headdim, self.mimo_rank, ngroups, d_state, self.num_rope_angles)
-        self.in_proj = nn.Linear(d_model, sum(widths), bias=False, device=device, dtype=dtype)
+        self.in_proj = nn.Linear(d_model, sum(widths_of(self)), bias=False, device=device, dtype=dtype)
         self.dt_bias = per_head()
         self.B_bias = per_head(self.mimo_rank, d_state)
         self.C_bias = per_head(self.mimo_rank, d_state)
@@ -145,19 +227,6 @@ class Mamba3(RecordsActivation):
             raise ValueError(f"A_activation: expected one of {A_ACTIVATIONS}, got {self.A_activation!r}")
         if self.path not in (None, "hopper", "portable", "torch"):
             raise ValueError(f"path: expected 'hopper', 'portable', 'torch' or None, got {self.path!r}")
-
-    @torch.no_grad()
-    def reset_parameters(self) -> None:
-        """Initialise the layer's own parameters. As everywhere in torch.nn, submodules have their own method."""
-        uniform = torch.rand_like(self.dt_bias, dtype=torch.float32)
-        self.dt_bias.copy_(random_dt_bias(uniform, self.dt_min, self.dt_max, self.dt_init_floor))
-        for parameter in (self.B_bias, self.C_bias, self.D):
-            parameter.fill_(1)
-        exempt_from_weight_decay(self.dt_bias, self.D)
-        if self.is_mimo:
-            self.mimo_x.fill_(1 / self.mimo_rank)
-            self.mimo_z.fill_(1)
-            self.mimo_o.fill_(1 / self.mimo_rank)
 
     def forward(
         self,
@@ -214,32 +283,22 @@ class Mamba3(RecordsActivation):
         slots: Optional[Tensor] = None,
         out_slots: Optional[Tensor] = None,
         seed: Optional[Tensor] = None,
+        cu_seqlens: Optional[Tensor] = None,
+        ring: Any = None,
+        positions: Optional[Tensor] = None,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         """Decode u, (B, d_model) or (B, S, d_model) with S at most 16, as `mamba3.step` does. For inference.
+
+        With `cu_seqlens`, u is (1, T, d_model) and holds packed drafts.
 
         Returns the output, shaped like u, and the four parts of the state, which have advanced in place.
         """
         if kwargs:
             warn(_ignored("Mamba3.step", kwargs))
         state = (angle_state, ssm_state, k_state, v_state)
-        return (calls.step(self, u, state, slots, out_slots, seed), *state)
-
-    def allocate_inference_cache(
-        self,
-        batch_size: int,
-        max_seqlen: Optional[int] = None,
-        device: Device = None,
-        dtype: Optional[torch.dtype] = None,
-        inplace_state: Any = None,
-        *,
-        ssm_dtype: Optional[torch.dtype] = None,
-        **kwargs: Any,
-    ) -> State:
-        """The zero state of `batch_size` sequences, or a pool of as many slots. No length makes it grow."""
-        if kwargs:
-            warn(_ignored("allocate_inference_cache", kwargs))
-        return calls.allocate_cache(self, batch_size, device, dtype, ssm_dtype)
+        out = calls.step(self, u, state, slots, out_slots, seed, cu_seqlens, ring, positions)
+        return (out, *state)
 
     def _get_states_from_cache(
         self, inference_params: Any, batch_size: int, initialize_states: bool = False

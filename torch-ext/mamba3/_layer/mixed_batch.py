@@ -1,0 +1,131 @@
+"""Decodes and prompts in one batch, from one projected tensor to one output."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Optional
+
+import torch
+from torch import Tensor
+
+from .._core.checks import (
+    FLOAT_DTYPES,
+    INDEX_DTYPES,
+    check_apart,
+    check_axes,
+    check_cu_seqlens,
+    check_dtype,
+    check_tensor,
+    check_written,
+)
+from .._core.internals import allow_in_exported_programs
+from .._scan.call import PrefillTargets, check_prefill_indices
+from .decode import mix_step
+from .mixer import Mixer, check_mixer, in_scan_dtype, mixer_of
+from .mixing import prepare
+
+
+class Decodes(NamedTuple):
+    """The sequences of a mixed batch that take a token or a draft. The tensors are those of `step`."""
+
+    slots: Tensor  # (B,)
+    out_slots: Optional[Tensor] = None  # (B,), or (B, S) for the state after each token
+    cu_seqlens: Optional[Tensor] = None  # (B + 1,) for drafts of unequal length
+    tokens: Optional[int] = None  # how many rows lead the batch: B by default, and B * S for drafts of one length
+
+
+class Prompts(NamedTuple):
+    """The sequences of a mixed batch that take any number of tokens. The tensors are those of `prefill`."""
+
+    cu_seqlens: Tensor  # (n + 1,), counted from the first row after the decodes
+    slots: Tensor  # (n,)
+    has_state: Optional[Tensor] = None  # (n,)
+    out_slots: Optional[Tensor] = None  # (n,)
+
+
+allow_in_exported_programs(Decodes, "mamba3.Decodes")
+allow_in_exported_programs(Prompts, "mamba3.Prompts")
+
+
+def count_decode_tokens(decodes: Optional[Decodes], prompts: Optional[Prompts], total: int, device: Any) -> int:
+    """Check how the two divide `total` rows."""
+    for name, given, kind in (("decodes", decodes, Decodes), ("prompts", prompts, Prompts)):
+        if given is not None and not isinstance(given, kind):
+            raise TypeError(f"{name}: expected {kind.__name__} or None, got {type(given).__name__}")
+    if prompts is not None:
+        check_cu_seqlens(prompts.cu_seqlens, 1, device)
+    if decodes is None:
+        return 0
+    check_axes("decodes.slots", decodes.slots, "B")
+    check_tensor("decodes.slots", decodes.slots, INDEX_DTYPES, device)
+    batch, tokens, is_packed = decodes.slots.shape[0], decodes.tokens, decodes.cu_seqlens is not None
+    if tokens is None:
+        if is_packed and prompts is not None:
+            raise ValueError("decodes.tokens: expected the number of rows that the packed drafts take, before prompts")
+        tokens = total if is_packed else batch
+    if not isinstance(tokens, (int, torch.SymInt)):
+        raise TypeError(f"decodes.tokens: expected an integer on the host, got {type(tokens).__name__}")
+    if not 0 <= tokens <= total:
+        raise ValueError(f"decodes: expected from 0 to {total} tokens, which is all of the batch, got {tokens}")
+    if not is_packed and tokens != (tokens // batch * batch if batch else 0):
+        raise ValueError(f"decodes.tokens: expected a multiple of the {batch} slots, or `cu_seqlens`, got {tokens}")
+    return tokens
+
+
+def mix(
+    layer: Any,
+    projected: Tensor,
+    state: Sequence[Tensor],
+    decodes: Optional[Decodes],
+    prompts: Optional[Prompts],
+    out: Optional[Tensor],
+    seed: Optional[Tensor],
+    ring: Any,
+    positions: Optional[Tensor],
+) -> Tensor:
+    check_axes("projected", projected, "T, width")
+    check_dtype("projected", projected.dtype, FLOAT_DTYPES)
+    total, width = projected.shape[0], layer.nheads * layer.headdim
+    tokens = count_decode_tokens(decodes, prompts, total, projected.device)
+    if decodes is None and positions is not None:
+        raise ValueError("positions: they belong to decodes, and the call has none")
+    if out is None:
+        out = projected.new_empty(total, width)
+    else:
+        check_tensor("out", out, (projected.dtype,), projected.device, ("T, H * P", (total, width)))
+        check_written("out", out)
+        check_apart("out", out, [projected, *state] if isinstance(state, (tuple, list)) else [projected])
+    with torch.no_grad():
+        narrow, _ = in_scan_dtype(layer, projected)
+        y = out if narrow.dtype == out.dtype else narrow.new_empty(total, width)
+        mixer = mixer_of(layer, narrow.dtype)
+        # Before the decodes run, so that a refusal leaves the pool as it was.
+        if prompts is not None:
+            path, call = prepare("prefill", narrow[None, tokens:], mixer, None, prompts.cu_seqlens, state)
+            targets = PrefillTargets(*prompts[1:], y[None, tokens:].unflatten(2, (layer.nheads, layer.headdim)))
+            check_prefill_indices(call, targets)
+        if decodes is not None:
+            _decode(narrow[:tokens], mixer, state, decodes, seed, ring, positions, y[:tokens])
+        elif prompts is None:
+            check_mixer(narrow, mixer)
+        if prompts is not None:
+            path.prefill(call, targets)
+        elif tokens < total:
+            y[tokens:].zero_()
+        return out if y is out else out.copy_(y)
+
+
+def _decode(
+    projected: Tensor,
+    mixer: Mixer,
+    state: Sequence[Tensor],
+    decodes: Decodes,
+    seed: Optional[Tensor],
+    ring: Any,
+    positions: Optional[Tensor],
+    y: Tensor,
+) -> None:
+    slots, out_slots, cu_seqlens, _ = decodes
+    batch = slots.shape[0] if cu_seqlens is None else 1
+    drafts = batch, projected.shape[0] // max(batch, 1)
+    if cu_seqlens is not None or ring is not None or positions is not None:
+        raise NotImplementedError("mamba3: the step takes neither packed drafts nor a ring")
+    y.copy_(mix_step(projected.unflatten(0, drafts), mixer, state, slots, out_slots, seed).flatten(0, 1))
