@@ -26,7 +26,8 @@ struct Options {
   bool interleaved, squash_angles;
   bool keep_ranks;  // y has a rank axis of length R, not 1
   float norm_eps;
-  bool tf32 = false;  // the scan may round float32 operands to TF32
+  bool tf32 = false;             // the scan may round float32 operands to TF32
+  bool batch_invariant = false;  // a sequence's bits in a forward do not depend on the rest of the call
 };
 
 struct StateViews {
@@ -51,6 +52,7 @@ struct ForwardParams {
   Options options;
   Boundary boundary;
   Rows y;
+  void* checkpoints;  // null, or room for scan::Checkpoints
 };
 
 struct BackwardParams {
@@ -62,6 +64,7 @@ struct BackwardParams {
   StateViews dfinal;    // any part may be absent
   Inputs gradients;     // compact, and shaped like `in`; absent where not wanted
   StateViews dinitial;  // likewise
+  void* checkpoints;    // null, or what the forward kept
 };
 
 }  // namespace mamba3

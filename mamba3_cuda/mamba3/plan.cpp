@@ -29,41 +29,23 @@ constexpr int kTorchChunkSize = 64;
   throw std::invalid_argument(std::string(name) + " must be " + expected + ", got " + to_string(got));
 }
 
-void check_limits(const Shape& s) {
-  if (s.batch < 0) refuse("batch", "at least 0", s.batch);
-  if (s.seqlen < 0) refuse("seqlen", "at least 0", s.seqlen);
-  if (s.sequences < 0) refuse("sequences", "at least 0", s.sequences);
-  if (s.seqlen > kMaxCount) refuse("seqlen", "at most " + to_string(kMaxCount), s.seqlen);
-  if (s.sequences > kMaxCount) refuse(s.packed ? "sequences" : "batch", "at most " + to_string(kMaxCount), s.sequences);
-  if (s.packed && s.batch != 1) refuse("batch", "1 for packed sequences", s.batch);
-  if (s.groups < 1) refuse("ngroups", "at least 1", s.groups);
-  if (s.heads < 1 || s.heads % s.groups != 0) {
-    refuse("nheads", "a positive multiple of ngroups = " + to_string(s.groups), s.heads);
-  }
-  if (s.headdim < 1 || s.headdim > kMaxHeaddim) refuse("headdim", "from 1 to " + to_string(kMaxHeaddim), s.headdim);
-  if (s.d_state < 2 || s.d_state > kMaxDState || s.d_state % 2 != 0) {
-    refuse("d_state", "even and from 2 to " + to_string(kMaxDState), s.d_state);
-  }
-  if (s.angles < 0 || s.angles > s.d_state / 2) {
-    refuse("num_angles", "from 0 to d_state / 2 = " + to_string(s.d_state / 2), s.angles);
-  }
-  if (s.rank < 1 || s.rank > kMaxRank) refuse("mimo_rank", "from 1 to " + to_string(kMaxRank), s.rank);
-}
-
 Plan scan_plan(const PathSpec& path, Op op, const Shape& s, const Device& device, std::string reason) {
   scan::Split split;
   scan::Arena arena;
+  scan::Checkpoints checkpoints{};
   if (op == Op::kForward) {
     const auto [first, second] = scan::take_forward_buffers(arena, path, s, device, {}).portions;
     split = first.split.cuts > second.split.cuts ? first.split : second.split;
   } else {
-    const scan::BackwardSchedule schedule = scan::schedule_backward(path, s, device);
+    checkpoints = {path, s, device};
+    const scan::BackwardSchedule schedule = scan::schedule_backward(path, s, device, checkpoints);
     split = schedule.split;
     scan::take_backward_buffers(arena, path, s, device, schedule, {});
   }
   if (split.cuts > 0) reason += "; long sequences are split, because whole ones would leave SMs idle";
   const int shared_bytes = path.sweep(s, device).shared_bytes;
-  return {path.name, scan::tile_tokens(s), split.cuts_per_row + 1, shared_bytes, arena.used(), std::move(reason)};
+  return {path.name,    scan::tile_tokens(s), split.cuts_per_row + 1, shared_bytes,
+          arena.used(), std::move(reason),    checkpoints.bytes};
 }
 
 Plan torch_plan(Op op, std::string reason) {
@@ -90,6 +72,27 @@ std::string reason_for(const PathSpec& path, Op op, const Shape& s, const Device
 }
 
 }  // namespace
+
+void check_limits(const Shape& s) {
+  if (s.batch < 0) refuse("batch", "at least 0", s.batch);
+  if (s.seqlen < 0) refuse("seqlen", "at least 0", s.seqlen);
+  if (s.sequences < 0) refuse("sequences", "at least 0", s.sequences);
+  if (s.seqlen > kMaxCount) refuse("seqlen", "at most " + to_string(kMaxCount), s.seqlen);
+  if (s.sequences > kMaxCount) refuse(s.packed ? "sequences" : "batch", "at most " + to_string(kMaxCount), s.sequences);
+  if (s.packed && s.batch != 1) refuse("batch", "1 for packed sequences", s.batch);
+  if (s.groups < 1) refuse("ngroups", "at least 1", s.groups);
+  if (s.heads < 1 || s.heads % s.groups != 0) {
+    refuse("nheads", "a positive multiple of ngroups = " + to_string(s.groups), s.heads);
+  }
+  if (s.headdim < 1 || s.headdim > kMaxHeaddim) refuse("headdim", "from 1 to " + to_string(kMaxHeaddim), s.headdim);
+  if (s.d_state < 2 || s.d_state > kMaxDState || s.d_state % 2 != 0) {
+    refuse("d_state", "even and from 2 to " + to_string(kMaxDState), s.d_state);
+  }
+  if (s.angles < 0 || s.angles > s.d_state / 2) {
+    refuse("num_angles", "from 0 to d_state / 2 = " + to_string(s.d_state / 2), s.angles);
+  }
+  if (s.rank < 1 || s.rank > kMaxRank) refuse("mimo_rank", "from 1 to " + to_string(kMaxRank), s.rank);
+}
 
 std::vector<std::string_view> path_names() {
   std::vector names{kTorchPath};

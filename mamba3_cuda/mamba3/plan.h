@@ -39,7 +39,11 @@ struct Plan {
   int chunk_size;  // tokens per tile
   int64_t segments, shared_bytes, workspace_bytes;
   std::string reason;
+  int64_t checkpoint_bytes = 0;  // that a forward would keep for this backward
 };
+
+// Throws std::invalid_argument, saying why, if the shape is illegal.
+void check_limits(const Shape& shape);
 
 // From the slowest to the fastest.
 std::vector<std::string_view> path_names();

@@ -36,9 +36,14 @@ class Sweep {
 
   __device__ __forceinline__ void run() {
     start();
+    CheckpointSteps<kPass == Pass::kForward> checkpoints(p_, work_);
     __syncwarp();  // or ptxas takes the loop for divergent
 #pragma unroll 1
     for (; course_.step < course_.steps; course_.advance()) {
+      if (checkpoints.is_due(course_.step)) [[unlikely]] {
+        Boundary(p_, shared_, at_).write_checkpoint(state_, checkpoints.take(p_, work_));
+        __syncwarp();
+      }
       keys_.make(course_, scalars());
       const bool starts_batch = course_.step % kBatch == 0;
       TileClock clock;

@@ -20,6 +20,12 @@ class SweepBoundary {
     const bool from_cut = uniform(work_.cut_before >= 0 && !work_.summary), resumed = uniform(work_.resumed);
     if (!kBackwards && at_.thread < std::size(shared_.phases)) read_phase(at_.thread, from_cut);
     if (!from_cut && !resumed) return;
+    if (!kBackwards && from_cut && p_.split.at_checkpoints) {
+      return for_each_four(p_.cuts, work_.at_cut(work_.cut_before), state, [](const float4& from, float* x) {
+        const float4 four = from;
+        x[0] = four.x, x[1] = four.y, x[2] = four.z, x[3] = four.w;
+      });
+    }
     for_each_quad(from_cut ? at_cut(work_.cut_before) : of(initial_.ssm, work_.state_row), state,
                   [&](const auto* first, const auto* second, float* x) {
                     const float2 a = load_pair(first), b = load_pair(second);
@@ -42,7 +48,33 @@ class SweepBoundary {
     if (!to_cut) write_last_token(layout);
   }
 
+  // Between two tiles. A phase is read by the lanes that carry it, so that no barrier is needed.
+  __device__ __forceinline__ void write_checkpoint(State& state, int64_t index) const {
+    const CutBuffers& to = p_.checkpoints.at_cuts;
+    for_each_four(to, index, state, [](float4& four, const float* x) { four = {x[0], x[1], x[2], x[3]}; });
+#pragma unroll
+    for (int panel = 0; panel < kMostPanels; ++panel) {
+      const int angle = angle_of(panel, at_.thread);
+      ptx::store_global_if(at_.c == 0, to.phases + index * angle_pitch(p_.shape.d_state) + angle,
+                           shared_.phases[angle]);
+    }
+  }
+
  private:
+  // A checkpoint is in the order of the threads' registers. Sorting it amid the tiles would spill some.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_four(const CutBuffers& cuts, int64_t index, State& state,
+                                                Visit visit) const {
+    float4* const own =
+        reinterpret_cast<float4*>(cuts.states + index * kChannels * padded_columns(p_.shape)) + at_.thread;
+#pragma unroll
+    for (int panel = 0; panel < kMostPanels; ++panel) {
+      if (panel > 0 && panel >= panels(p_.shape)) break;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) visit(own[(8 * panel + i) * kThreads], state[panel] + 4 * i);
+    }
+  }
+
   // A strand's state in memory, with N in the caller's order.
   struct Stored {
     View<1> channels;

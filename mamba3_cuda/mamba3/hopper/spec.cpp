@@ -42,24 +42,26 @@ BackwardSpec backward(const Shape& shape, const Device&) {
 }
 
 // The launch costs about as much as it saves on twenty tiles. From rank 2 on, the sweep has time to spare for it.
-bool pays_to_squash_ahead(const Shape& shape, const Split& split) {
-  return shape.rank == 1 && shape.angles > 0 && angle_blocks(shape) == 1 && shape.heads >= 16 &&
-         split.time >= 24 + kWaveCost;
+bool can_squash_ahead(const Shape& shape) {
+  return shape.rank == 1 && shape.angles > 0 && angle_blocks(shape) == 1 && shape.heads >= 16;
 }
 
-Staging take_rates(Arena& arena, const Shape& shape, const Split& split, bool squashes_shared_angles) {
-  if (!squashes_shared_angles || !pays_to_squash_ahead(shape, split)) return {};
+bool is_long(const Split& split) { return split.time >= 24 + kWaveCost; }
+
+Staging take_rates(Arena& arena, const Shape& shape, bool are_wanted) {
+  if (!are_wanted || !can_squash_ahead(shape)) return {};
   return {.rates = arena.take<float>(shape.batch * shape.seqlen * kBlockAngles)};
 }
 
 Staging take_forward_staging(Arena& arena, const Shape& shape, const Device&, const Split& split,
                              const ForwardNeeds& needs) {
-  return take_rates(arena, shape, split, needs.squashes_shared_angles);
+  // The clock has other code for rates, so a batch-invariant call takes them at every length.
+  return take_rates(arena, shape, needs.squashes_shared_angles && (is_long(split) || needs.batch_invariant));
 }
 
 Staging take_backward_staging(Arena& arena, const Shape& shape, const BackwardSchedule& schedule,
                               const BackwardNeeds& needs) {
-  return take_rates(arena, shape, schedule.split, needs.squashes_shared_angles);
+  return take_rates(arena, shape, needs.squashes_shared_angles && is_long(schedule.split));
 }
 
 }  // namespace

@@ -217,11 +217,18 @@ __device__ __forceinline__ void state_role(const SweepParams& p, const Work& wor
     Ending<S> ending;
     const bool is_usual = has_usual_options<S>(p);
     bool is_ready = false;
-    for (uint32_t step = 0; step < work.steps; ++step) {
-      for (; is_usual && S::stretch_of(work, step).remaining >= S::kTokens; ++step) {
+    CheckpointSteps<S::kPass == Pass::kForward> checkpoints(p, work);
+    for (uint32_t step = 0; step < work.steps;) {
+      if (checkpoints.is_due(step)) {
+        StatePart::in<S::N>(p.checkpoints.at_cuts, checkpoints.take(p, shared.work), at).store(state);
+      }
+      for (; is_usual && S::stretch_of(work, step).remaining >= S::kTokens && !checkpoints.is_due(step); ++step) {
         scan_tile(state, tile.template operator()<true>(step), ending, dy_fragment, is_ready);
       }
-      if (step < work.steps) scan_tile(state, tile.template operator()<false>(step), ending, dy_fragment, is_ready);
+      if (step < work.steps && !checkpoints.is_due(step)) {
+        scan_tile(state, tile.template operator()<false>(step), ending, dy_fragment, is_ready);
+        ++step;
+      }
     }
     ending.close(p, channels);
   }

@@ -11,8 +11,8 @@ struct StatePart {
   int64_t offset;
 
   template <int N>
-  static __device__ __forceinline__ StatePart at_cut(const SweepParams& p, const Work& work, int cut, const Place& at) {
-    return {{p.cuts.states, {N, 1}}, (work.at_cut(cut) * kChannels + 16 * at.warp + at.g) * N + 2 * at.c};
+  static __device__ __forceinline__ StatePart in(const CutBuffers& cuts, int64_t index, const Place& at) {
+    return {{cuts.states, {N, 1}}, (index * kChannels + 16 * at.warp + at.g) * N + 2 * at.c};
   }
 
   static __device__ __forceinline__ StatePart of(const View<4>& ssm, int64_t row, const Work& work, const Place& at) {
@@ -76,7 +76,7 @@ __device__ __forceinline__ void read_start_state(float (&state)[S::N / 2], const
                                                  typename S::Shared& shared, const Place& at) {
   if (work.resumed || (work.cut_before >= 0 && !work.summary)) {
     (work.resumed ? StatePart::of(p.boundary.initial.ssm, work.state_row, work, at)
-                  : StatePart::at_cut<S::N>(p, work, work.cut_before, at))
+                  : StatePart::in<S::N>(p.cuts, work.at_cut(work.cut_before), at))
         .load(state);
     if (!S::kBackwards && work.resumed && work.steps > 0) add_previous_token<S>(state, p, work, shared, at);
   } else {
@@ -124,7 +124,7 @@ __device__ __forceinline__ void write_end_state(const float (&state)[S::N / 2], 
   wait_to_write_state(p.shape);
   const bool at_cut = work.cut_after >= 0;
   if (work.skips_end || (!at_cut && !p.boundary.final.ssm)) return;
-  (at_cut ? StatePart::at_cut<S::N>(p, work, work.cut_after, at)
+  (at_cut ? StatePart::in<S::N>(p.cuts, work.at_cut(work.cut_after), at)
           : StatePart::of(p.boundary.final.ssm, shared.work.final_row, work, at))
       .store(state);
   if (!S::kBackwards && !at_cut) write_last_token<S>(p, work, shared, at);

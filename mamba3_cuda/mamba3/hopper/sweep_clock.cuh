@@ -76,8 +76,15 @@ __device__ __forceinline__ void clock_role(const SweepParams& p, const Work& wor
   }
   done_reading_state(p.shape);
 
+  CheckpointSteps<S::kPass == Pass::kForward && !kPlainKeys> checkpoints(p, work);
   uint32_t turn = 0;  // of the ring of turns, through which a tile's second block goes ahead of its first
   for (uint32_t step = 0; step < work.steps; ++step) {
+    if (checkpoints.is_due(step)) [[unlikely]] {
+      float* const to = p.checkpoints.at_cuts.phases + checkpoints.take(p, shared.work) * kMaxAngles + at.lane;
+#pragma unroll
+      for (int block = 0; block < kMaxBlocks; ++block)
+        ptx::store_global_if(at.warp == 0, to + kBlockAngles * block, phase[block]);
+    }
     const uint32_t stage = step % S::kKeyStages;
     const Stretch here = S::stretch_of(work, step);
     const int next_remaining = S::stretch_of(work, step + 1).remaining;

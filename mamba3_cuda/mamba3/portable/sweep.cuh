@@ -32,9 +32,14 @@ class Sweep {
     Step step{0, static_cast<int>(uniform(step_count_ > 0 ? work_.sequence.end - first_token_of(p_, work_) : 0))};
     if (kStages == 2) fill_keys_of(step, 0, 0);
     fetch(step);
+    CheckpointSteps<true> checkpoints(p_, work_);
     __syncwarp();
 #pragma unroll 1
     for (; step.remaining > 0; step = after(step)) {
+      if (checkpoints.is_due(step.index)) [[unlikely]] {
+        SweepBoundary<T>(p_).write_checkpoint(state_, checkpoints.take(p_, work_));
+        __syncwarp();
+      }
       Accumulator y, scores;
       prefetch(after(step));
       keep_time(step);

@@ -69,6 +69,26 @@ class SweepBoundary {
     if (!to_cut) write_last_token();
   }
 
+  // Between two tiles, when shared memory has no room for the state.
+  template <int kPanels>
+  __device__ __forceinline__ void write_checkpoint(const Accumulator (&state)[kPanels], int64_t index) const {
+    const CutBuffers& to = p_.checkpoints.at_cuts;
+    const int pitch = padded_columns(p_.shape), angle = threadIdx.x;
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      if (panel >= panels(p_.shape)) break;
+      float* const first = to.states + index * kChannels * pitch + kColumns * panel;
+      Accumulator::for_each([&](int i, int j) {
+        if (j % 2 == 0)
+          store_pair(first + Accumulator::row(i) * pitch + Accumulator::column(j), state[panel](i, j),
+                     state[panel](i, j + 1));
+      });
+    }
+    if (angle >= p_.shape.angles) return;
+    to.phases[index * angle_pitch(p_.shape.d_state) + angle] =
+        to_turns(shared_.phases[angle / kBlockAngles][angle % kBlockAngles]);
+  }
+
  private:
   static constexpr int kOwn = kChannels / 4;
 

@@ -27,7 +27,12 @@ BackwardNeeds needs_of(const BackwardParams& p) {
   return needs;
 }
 
-cudaError_t launch_sweeps(const Path& path, const BackwardContext& c, cudaStream_t stream) {
+Checkpoints checkpoints_of(const Path& path, const BackwardParams& p, const Device& device) {
+  return p.checkpoints ? Checkpoints(path.spec, p.shape, device, p.checkpoints) : Checkpoints{};
+}
+
+cudaError_t launch_sweeps(const Path& path, const BackwardContext& c, const Checkpoints& checkpoints,
+                          cudaStream_t stream) {
   const int64_t H = c.shape.heads, R = c.shape.rank, P = c.shape.headdim, N = c.shape.d_state;
   const auto ssm_in = [&](float* buffer) { return View<4>{buffer, {H * P * N, P * N, N, 1}}; };
   SweepJob sweep{.shape = c.shape,
@@ -45,12 +50,13 @@ cudaError_t launch_sweeps(const Path& path, const BackwardContext& c, cudaStream
                  .heads = c.heads,
                  .split = c.schedule.split,
                  .cuts = c.buffers.cuts};
+  if (checkpoints.bytes > 0) sweep.split = checkpoints.split, sweep.cuts = checkpoints.from_head(c.shape, c.first_head);
   const Staging& staging = c.buffers.staging;
   MAMBA3_TRY(path.launch_preparation(sweep, staging, stream));
   MAMBA3_TRY(path.launch_sweep(Pass::kReplay, sweep, staging, stream));
   if (!c.buffers.records.with_states && !c.gradients.v && !c.gradients.mimo_v && !c.initial.ssm) return cudaSuccess;
   sweep.boundary = {.initial = {.ssm = c.dfinal.ssm}, .final = {.ssm = ssm_in(c.buffers.initial_dssm)}};
-  sweep.out = c.gradients.v;
+  sweep.out = c.gradients.v, sweep.split = c.schedule.split, sweep.cuts = c.buffers.cuts;
   return path.launch_sweep(Pass::kAdjoint, sweep, staging, stream);
 }
 
@@ -58,7 +64,8 @@ cudaError_t launch_sweeps(const Path& path, const BackwardContext& c, cudaStream
 
 int64_t workspace_bytes(const Path& path, const BackwardParams& params, const Device& device) {
   Arena arena;
-  const BackwardSchedule schedule = schedule_backward(path.spec, params.shape, device);
+  const BackwardSchedule schedule =
+      schedule_backward(path.spec, params.shape, device, checkpoints_of(path, params, device));
   take_backward_buffers(arena, path.spec, params.shape, device, schedule, needs_of(params));
   return arena.used();
 }
@@ -67,7 +74,8 @@ cudaError_t launch_scan(const Path& path, const BackwardParams& params, const De
                         cudaStream_t stream) {
   const Shape& shape = params.shape;
   const BackwardNeeds needs = needs_of(params);
-  const BackwardSchedule schedule = schedule_backward(path.spec, shape, device);
+  const Checkpoints checkpoints = checkpoints_of(path, params, device);
+  const BackwardSchedule schedule = schedule_backward(path.spec, shape, device, checkpoints);
   Arena arena(workspace);
   BackwardContext c{params, schedule, take_backward_buffers(arena, path.spec, shape, device, schedule, needs),
                     needs.angles_per_head};
@@ -77,7 +85,7 @@ cudaError_t launch_scan(const Path& path, const BackwardParams& params, const De
     c.chunks = std::min(schedule.round_chunks, schedule.chunks - c.first_chunk);
     c.first_head = schedule.first_head(shape, c.first_chunk);
     c.heads = schedule.first_head(shape, c.first_chunk + c.chunks) - c.first_head;
-    MAMBA3_TRY(launch_sweeps(path, c, stream));
+    MAMBA3_TRY(launch_sweeps(path, c, checkpoints, stream));
     if (needs.initial_state || needs.final_state) MAMBA3_TRY(launch_edges(c, stream));
     if (needs.gradient_kernel) MAMBA3_TRY(path.launch_gradient(c, stream));
   }

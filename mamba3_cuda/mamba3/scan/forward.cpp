@@ -8,7 +8,8 @@ ForwardNeeds needs_of(const ForwardParams& p) {
   const Boundary& boundary = p.boundary;
   return {.norm = bool(p.in.norm_weight),
           .in_place = boundary.final.k && boundary.final.k.data == boundary.initial.k.data,
-          .squashes_shared_angles = squashes_shared_angles(p.in, p.options)};
+          .squashes_shared_angles = squashes_shared_angles(p.in, p.options),
+          .batch_invariant = p.options.batch_invariant};
 }
 
 }  // namespace
@@ -29,6 +30,7 @@ cudaError_t launch_scan(const Path& path, const ForwardParams& params, const Dev
                .boundary = params.boundary,
                .out = params.y,
                .heads = params.shape.heads};
+  if (params.checkpoints) job.checkpoints = {path.spec, params.shape, device, params.checkpoints};
   MAMBA3_TRY(path.launch_preparation(job, buffers.staging, stream));
   for (const Portion& portion : buffers.portions) {
     if (portion.heads == 0) break;

@@ -22,20 +22,33 @@ constexpr double kChunkCost = 3;  // of starting and ending a block of the gradi
 // Each further round has fewer strands to fill the card with, and more sums of dq and dk to keep.
 constexpr double kOneRoundBytes = 0x1.8p30, kRoundBytes = 0x1p34, kMostRounds = 8;
 
+// A model keeps checkpoints for every layer, so there are about two for each SM of an H100 at most. And one is a
+// twentieth of the records of the tiles after it at most.
+constexpr int64_t kMostCheckpointBytes = 9 << 20;
+constexpr int kFewestTilesToCheckpoint = 16;
+
+double count_waves(int64_t blocks, const SweepSpec& sweep, const Device& device) {
+  const int places = device.sm_count * sweep.resident_blocks, rest = blocks % places;
+  return blocks / places + (rest == 0 ? 0 : places > device.sm_count && rest <= device.sm_count ? kLoneBlockCost : 1);
+}
+
+int count_tiles(const Shape& shape) { return ceil_div<int64_t>(shape.seqlen, tile_tokens(shape)); }
+
+Split whole_sequences(const SweepSpec& sweep, const Shape& shape, int heads, const Device& device) {
+  const double waves = count_waves(shape.batch * heads * slices(shape), sweep, device);
+  return {.time = float(waves * (count_tiles(shape) * sweep.tile_cost + kWaveCost))};
+}
+
 Split choose_split(const SweepSpec& sweep, const Shape& shape, int heads, const Device& device) {
   // The host never sees the lengths of packed sequences, so it plans for the worst: that one of them has all the
   // tokens.
   const int64_t strands = shape.batch * heads * slices(shape);
   const int places = device.sm_count * sweep.resident_blocks;
-  const int tiles = ceil_div<int64_t>(shape.seqlen, tile_tokens(shape));
-  const auto waves = [&](int64_t blocks) {
-    const int rest = blocks % places;
-    return blocks / places + (rest == 0 ? 0 : places > device.sm_count && rest <= device.sm_count ? kLoneBlockCost : 1);
-  };
-
+  const int tiles = count_tiles(shape);
+  const auto waves = [&](int64_t blocks) { return count_waves(blocks, sweep, device); };
   const double tile = sweep.tile_cost;
 
-  Split best{.time = float(waves(strands) * (tiles * tile + kWaveCost))};
+  Split best = whole_sequences(sweep, shape, heads, device);
   if (strands == 0 || strands > kMostRelayWaves * places) return best;
   const auto consider = [&](float time, int lead, int segment, int cuts_per_row, int relay_blocks) {
     if (time >= best.time * kWorthwhile) return;
@@ -81,14 +94,61 @@ std::array<Portion, 2> choose_portions(const SweepSpec& sweep, const Shape& shap
   return {first, second};
 }
 
+// Of one strand at one cut.
+int64_t state_floats(const Shape& shape) { return kChannels * padded_columns(shape); }
+
 CutBuffers take_cut_buffers(Arena& arena, const Shape& shape, int heads, const Split& split) {
   const int64_t count = int64_t{split.cuts} * heads * slices(shape);
   const int pitch = angle_pitch(shape.d_state);
-  return {arena.take<float>(count * kChannels * padded_columns(shape)), arena.take<float>(count * pitch),
+  return {arena.take<float>(count * state_floats(shape)), arena.take<float>(count * pitch),
           arena.take<float>(count * pitch), arena.take<float>(count)};
 }
 
+int count_rounds(const BackwardSpec& backward, const Shape& shape) {
+  const double all_records =
+      double(tile_count(shape)) * shape.heads * slices(shape) * (backward.record_bytes + backward.staged_bytes);
+  const int wanted =
+      all_records <= kOneRoundBytes ? 1 : std::clamp(std::ceil(all_records / kRoundBytes), 2.0, kMostRounds);
+  return std::min(wanted, shape.heads);
+}
+
+// Equal segments, if they make the replay faster than any Split without checkpoints.
+Split choose_checkpoints(const PathSpec& path, const Shape& shape, const Device& device) {
+  const int tiles = count_tiles(shape);
+  if (tiles < 2 * kFewestTilesToCheckpoint || shape.sequences == 0) return {};
+  const int64_t per_head = shape.batch * slices(shape);
+  const int64_t most_cuts = kMostCheckpointBytes / (per_head * shape.heads * state_floats(shape) * int{sizeof(float)});
+  if (most_cuts == 0) return {};
+  const int64_t most_segments = std::min<int64_t>(most_cuts + 1, tiles / kFewestTilesToCheckpoint);
+
+  const SweepSpec sweep = path.sweep(shape, device);
+  const int heads = ceil_div(shape.heads, count_rounds(path.backward(shape, device), shape));
+  const int64_t strands = per_head * heads;
+  Split best{.time = choose_split(sweep, shape, heads, device).time};
+  for (int blocks_per_sm = 1; blocks_per_sm <= 2 * sweep.resident_blocks; ++blocks_per_sm) {
+    const int64_t segments = std::min(most_segments, blocks_per_sm * device.sm_count / strands);
+    if (segments < 2) continue;
+    const int segment = ceil_div<int64_t>(tiles, segments), cuts = ceil_div(tiles, segment) - 1;
+    const float time = count_waves(strands * (cuts + 1), sweep, device) * (segment * sweep.tile_cost + kWaveCost);
+    if (time < best.time * kWorthwhile) best = {segment, segment, cuts, int(cuts * shape.batch), 0, time, true};
+  }
+  return best;
+}
+
 }  // namespace
+
+Checkpoints::Checkpoints(const PathSpec& path, const Shape& shape, const Device& device, void* base)
+    : split(choose_checkpoints(path, shape, device)) {
+  Arena arena(base);
+  const int64_t count = int64_t{split.cuts} * shape.heads * slices(shape);
+  at_cuts = {arena.take<float>(count * state_floats(shape)), arena.take<float>(count * angle_pitch(shape.d_state))};
+  bytes = arena.used();
+}
+
+CutBuffers Checkpoints::from_head(const Shape& shape, int first_head) const {
+  const int64_t first = int64_t{split.cuts} * first_head * slices(shape);
+  return {at_cuts.states + first * state_floats(shape), at_cuts.phases + first * angle_pitch(shape.d_state)};
+}
 
 int choose_span(const Shape& shape, int heads, const Device& device, int longest) {
   const double even_share = double(shape.batch) * shape.seqlen * heads / (8 * device.sm_count);
@@ -97,22 +157,24 @@ int choose_span(const Shape& shape, int heads, const Device& device, int longest
 
 ForwardBuffers take_forward_buffers(Arena& arena, const PathSpec& path, const Shape& shape, const Device& device,
                                     const ForwardNeeds& needs) {
-  ForwardBuffers buffers{choose_portions(path.sweep(shape, device), shape, device)};
+  const SweepSpec sweep = path.sweep(shape, device);
+  // Where a sequence is cut depends on the rest of the call, and a summary rounds otherwise than a scan.
+  ForwardBuffers buffers{
+      needs.batch_invariant
+          ? std::array<Portion, 2>{{{0, shape.heads, whole_sequences(sweep, shape, shape.heads, device)}}}
+          : choose_portions(sweep, shape, device)};
   for (Portion& portion : buffers.portions) portion.cuts = take_cut_buffers(arena, shape, portion.heads, portion.split);
   buffers.staging = path.take_forward_staging(arena, shape, device, buffers.portions[0].split, needs);
   return buffers;
 }
 
-BackwardSchedule schedule_backward(const PathSpec& path, const Shape& shape, const Device& device) {
+BackwardSchedule schedule_backward(const PathSpec& path, const Shape& shape, const Device& device,
+                                   const Checkpoints& checkpoints) {
   const SweepSpec sweep = path.sweep(shape, device);
   const BackwardSpec backward = path.backward(shape, device);
   const int group_heads = shape.heads / shape.groups;
   const int64_t tiles = tile_count(shape);
-  const double all_records =
-      double(tiles) * shape.heads * slices(shape) * (backward.record_bytes + backward.staged_bytes);
-  const int wanted_rounds =
-      all_records <= kOneRoundBytes ? 1 : std::clamp(std::ceil(all_records / kRoundBytes), 2.0, kMostRounds);
-  const int rounds = std::min(wanted_rounds, shape.heads);
+  const int rounds = count_rounds(backward, shape);
 
   // Short chunks fill the card, and long ones leave fewer sums to store and add.
   BackwardSchedule best{.starts_early = sweep.starts_early,
@@ -131,7 +193,8 @@ BackwardSchedule schedule_backward(const PathSpec& path, const Shape& shape, con
   }
   best.round_heads = ceil_div<int64_t>(int64_t{best.round_chunks} * shape.heads, best.chunks);
   best.split = choose_split(sweep, shape, best.round_heads, device);
-  best.sweep_items = best.gate_items = shape.sequences + best.split.cuts;
+  best.sweep_items = shape.sequences + best.split.cuts;
+  best.gate_items = shape.sequences + (checkpoints.bytes > 0 ? checkpoints.split : best.split).cuts;
   if (backward.longest_span > 0) {
     best.span = choose_span(shape, best.round_heads, device, backward.longest_span);
     best.gate_items = shape.batch * ceil_div<int64_t>(shape.seqlen, best.span);

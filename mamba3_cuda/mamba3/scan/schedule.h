@@ -17,12 +17,14 @@ constexpr double kWaveCost = 4;  // of starting a wave of blocks, and of filling
 //   2. the summaries are chained into the true state at each cut;
 //   3. the later segments are scanned in full.
 // With a few too many, it is a relay: each launch fills the card once, with segments whose predecessors have ended.
+// A replay whose forward has kept a checkpoint at each cut takes one launch.
 struct Split {
   int lead_tiles, segment_tiles;
   int cuts_per_row;  // of the batch; for packed sequences an upper bound. 0: nothing is cut.
   int cuts;
   int relay_blocks;  // of each launch of a relay; 0 if it is none
   float time;        // an estimate
+  bool at_checkpoints;
 };
 
 // Hands out the parts of a workspace. With a null base it only adds up their sizes.
@@ -44,12 +46,26 @@ class Arena {
   int64_t used_ = 0;
 };
 
-// Indexed by cut, then strand. Phases are in turns, and decays are base-2 logarithms.
+// Indexed by strand, then cut. Phases are in turns, and decays are base-2 logarithms.
 struct CutBuffers {
   float* states;  // kChannels x padded_columns: the summary of the segment before the cut, then the state at the cut
   float* phases;  // angle_pitch, at the cut
   float* phase_sums;  // angle_pitch, over the segment before the cut
   float* decay_sums;  // over the segment before the cut
+};
+
+// The states and phases that a forward leaves for its backward's replay. The forward's own cuts would not do: its lead
+// is short, so the replay's blocks would be uneven and one too many for the card.
+struct Checkpoints {
+  Split split;         // of the replay. Without cuts, nothing is kept
+  CutBuffers at_cuts;  // of all heads
+  int64_t bytes;
+
+  Checkpoints() = default;
+  // They lie at `base`, which may be null if only their size is wanted.
+  Checkpoints(const PathSpec& path, const Shape& shape, const Device& device, void* base = nullptr);
+
+  CutBuffers from_head(const Shape& shape, int first_head) const;
 };
 
 // Inputs in the order in which threads hold them.
@@ -77,6 +93,7 @@ struct ForwardNeeds {
   bool norm = false;
   bool in_place = false;  // the initial and the final state are one pool
   bool squashes_shared_angles = true;
+  bool batch_invariant = false;
 };
 
 // Heads that are swept together.
@@ -136,12 +153,13 @@ struct BackwardSchedule {
   int64_t tiles;                    // for packed sequences an upper bound
   int chunks, round_chunks;
   int round_heads;  // the most that a round has
-  Split split;
+  Split split;      // of the adjoint pass, and of a replay without checkpoints
 
   constexpr int first_head(const Shape& shape, int chunk) const { return int64_t{chunk} * shape.heads / chunks; }
 };
 
-BackwardSchedule schedule_backward(const PathSpec& path, const Shape& shape, const Device& device);
+BackwardSchedule schedule_backward(const PathSpec& path, const Shape& shape, const Device& device,
+                                   const Checkpoints& checkpoints);
 
 // Gradients of a token's scalars, as the gradient kernel leaves them.
 enum TokenGradient { kOfAdt, kOfGamma, kOfRest, kOfPhaseStep, kTokenGradients };  // rest = dt - gamma

@@ -27,7 +27,8 @@ struct SweepJob {
   int first_head, heads;  // those that this sweep covers
   Split split;
   CutBuffers cuts;
-  bool has_rates;  // in place of the angles, from Staging::rates
+  Checkpoints checkpoints;  // that a forward writes
+  bool has_rates;           // in place of the angles, from Staging::rates
   // Set by launch_stages.
   bool summarises;  // the segments after cuts
   int first_block;  // the number of this launch's first among all of the sweep
@@ -55,7 +56,8 @@ cudaError_t launch_stages(Pass pass, const void* kernel, Grid grid, Params& para
     }
     return cudaSuccess;
   }
-  MAMBA3_TRY(sweep(0, leads + later + 2 * shape.packed * strands, true));
+  MAMBA3_TRY(sweep(0, leads + later + 2 * shape.packed * strands, !split.at_checkpoints));
+  if (split.at_checkpoints) return cudaSuccess;
   if (split.cuts_per_row > 1) MAMBA3_TRY(launch_chain(pass, params, pair_span, grid.starts_early, stream));
   return later > 0 ? sweep(leads, later, false) : cudaSuccess;
 }

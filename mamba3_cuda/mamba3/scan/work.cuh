@@ -9,26 +9,6 @@
 
 namespace mamba3::scan {
 
-// This block's item. Packed sequences go longest first, because one started late would keep the card waiting. The whole
-// block calls this, with `scratch` for kBlockThreads + 1 numbers.
-template <int kBlockThreads>
-__device__ __forceinline__ int claim_item(const SweepJob& p, int* scratch) {
-  const int count = static_cast<int>(p.shape.sequences), own = threadIdx.x;
-  const int place = (p.first_block + blockIdx.x) / (p.heads * slices(p.shape));
-  if (!p.shape.packed || place >= count || count > kBlockThreads) return place;
-  const int length = own < count ? Sequences{p.shape, p.in.cu_seqlens}[own].length() : -1;
-  scratch[own] = length;
-  __syncthreads();
-  if (own < count) {
-    int ahead = 0;
-#pragma unroll 4
-    for (int other = 0; other < count; ++other) ahead += scratch[other] + (other < own) > length;
-    if (ahead == place) scratch[kBlockThreads] = own;
-  }
-  __syncthreads();
-  return scratch[kBlockThreads];
-}
-
 // A cut call takes as long as a lead and a segment, so cutting pays only if some packed sequence is longer than that.
 __device__ __forceinline__ bool has_long_sequence(const SweepJob& p, int tokens) {
   const Sequences sequences{p.shape, p.in.cu_seqlens};
@@ -47,6 +27,15 @@ struct Segment {
   int first_step, steps;      // tiles in the order of the sweep
   int cut_before, cut_after;  // -1 at the sequence's own ends
 };
+
+// A replay at checkpoints loses nothing by a cut. Whole warps call this otherwise.
+__device__ __forceinline__ bool makes_cuts(const SweepJob& p, int tokens) {
+  return !p.shape.packed || p.split.at_checkpoints || has_long_sequence(p, tokens);
+}
+
+__device__ __forceinline__ int first_cut_of(const Shape& shape, const Sequence& sequence, int span) {
+  return shape.packed ? sequence.begin / span : sequence.row;
+}
 
 // Returns false if the item is a cut that no sequence makes. The cuts of a packed sequence are numbered from
 // begin / (tokens of a segment), which leaves room for them before the next sequence's. In a dense batch all first cuts
@@ -67,11 +56,11 @@ __device__ __forceinline__ bool find_segment(const SweepJob& p, int item, int to
   segment.tiles = segment.steps = ceil_div(segment.sequence.length(), tokens);
   segment.first_step = 0;
   segment.cut_before = segment.cut_after = -1;
-  if (split.cuts == 0 || segment.tiles <= split.lead_tiles || (p.shape.packed && !has_long_sequence(p, tokens))) {
+  if (split.cuts == 0 || segment.tiles <= split.lead_tiles || !makes_cuts(p, tokens)) {
     return cut < 0;
   }
 
-  const int first_cut = p.shape.packed ? segment.sequence.begin / span : segment.sequence.row;
+  const int first_cut = first_cut_of(p.shape, segment.sequence, span);
   if (cut >= 0) {
     if (cut < first_cut) return false;
     segment.first_step = split.lead_tiles + (cut - first_cut) / batch * split.segment_tiles;
@@ -81,6 +70,33 @@ __device__ __forceinline__ bool find_segment(const SweepJob& p, int item, int to
   segment.steps = min(cut < 0 ? split.lead_tiles : split.segment_tiles, segment.tiles - segment.first_step);
   if (segment.first_step + segment.steps < segment.tiles) segment.cut_after = cut < 0 ? first_cut : cut + batch;
   return true;
+}
+
+// This block's item. Packed sequences go longest first, because one started late would keep the card waiting. Segments
+// after checkpoints take their place among them. The whole block calls this, with `scratch` for kBlockThreads + 1
+// numbers.
+template <int kBlockThreads>
+__device__ __forceinline__ int claim_item(const SweepJob& p, int* scratch) {
+  const int count = static_cast<int>(p.shape.sequences) + p.split.at_checkpoints * p.split.cuts, own = threadIdx.x;
+  const int place = (p.first_block + blockIdx.x) / (p.heads * slices(p.shape));
+  if (!p.shape.packed || place >= count || count > kBlockThreads) return place;
+  int length = -1;
+  if (own < count && p.split.at_checkpoints) {
+    Segment segment;
+    if (find_segment(p, own, tile_tokens(p.shape), segment)) length = segment.steps;
+  } else if (own < count) {
+    length = Sequences{p.shape, p.in.cu_seqlens}[own].length();
+  }
+  scratch[own] = length;
+  __syncthreads();
+  if (own < count) {
+    int ahead = 0;
+#pragma unroll 4
+    for (int other = 0; other < count; ++other) ahead += scratch[other] + (other < own) > length;
+    if (ahead == place) scratch[kBlockThreads] = own;
+  }
+  __syncthreads();
+  return scratch[kBlockThreads];
 }
 
 __device__ __forceinline__ int64_t state_row_of(const Boundary& boundary, const Sequence& sequence) {
@@ -102,8 +118,37 @@ struct Work : Segment {
   int summary;    // only the end state is wanted
   int skips_end;  // the end state has no row, or the chain has made it and the next segment may be reading it
   int64_t state_row, final_row, first_record;
+  int64_t at_first_cut;  // of the strand, in CutBuffers
 
-  __device__ __forceinline__ int64_t at_cut(int cut) const { return int64_t{cut} * strands + strand; }
+  __device__ __forceinline__ int64_t at_cut(int cut) const { return at_first_cut + cut; }
+};
+
+// The steps ahead of which a forward writes a checkpoint. Without kWritesAny, no code is left of them.
+template <bool kWritesAny>
+class CheckpointSteps {
+ public:
+  // Whole warps call this and `take`.
+  __device__ __forceinline__ CheckpointSteps(const SweepJob& p, const Work& work) {
+    const int every = p.checkpoints.split.segment_tiles;
+    if (!kWritesAny || every == 0) return;
+    next_ = uniform(work.summary ? kNever : max(ceil_div(work.first_step, every), 1) * every - work.first_step);
+  }
+
+  __device__ __forceinline__ bool is_due(uint32_t step) const { return kWritesAny && step == next_; }
+
+  // Where the one that is due lies in Checkpoints::at_cuts. Moves on to the next.
+  __device__ __forceinline__ int64_t take(const SweepJob& p, const Work& work) {
+    const Split& split = p.checkpoints.split;
+    const int earlier = (work.first_step + next_) / split.segment_tiles - 1;
+    const int first = first_cut_of(p.shape, work.sequence, split.segment_tiles * tile_tokens(p.shape));
+    next_ += split.segment_tiles;
+    return int64_t{work.head * slices(p.shape) + work.slice} * split.cuts + first + earlier * p.shape.batch;
+  }
+
+ private:
+  static constexpr uint32_t kNever = UINT32_MAX;
+
+  uint32_t next_ = kNever;
 };
 
 // Whole warps call this.
@@ -134,6 +179,7 @@ __device__ __forceinline__ Work find_work(const SweepJob& p, int item, int token
   work.final_row = boundary.out_slots ? load_index(boundary.out_slots, index) : work.state_row;
   work.skips_end = work.cut_after >= 0 ? !p.summarises && p.split.relay_blocks == 0
                                        : boundary.out_slots && (work.final_row < 0 || work.final_row >= boundary.rows);
+  work.at_first_cut = int64_t{work.strand} * p.split.cuts;
   work.task = work.summary && work.cut_after < 0 ? Task::kNothing : Task::kScan;
   const int first_tile = backwards ? work.tiles - 1 - work.first_step : work.first_step;
   work.first_record = (first_tile_number(shape, work.sequence, tokens) + first_tile) * work.strands + work.strand;
