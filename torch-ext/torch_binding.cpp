@@ -25,7 +25,7 @@
 
 #define STEP_TARGETS                                                                                               \
   "Tensor(a!) angle, Tensor(b!) ssm, Tensor(c!) k, Tensor(d!) v, Tensor(e!) y, Tensor? slots, Tensor? out_slots, " \
-  "Tensor? seed"
+  "Tensor? seed, Tensor? cu_seqlens=None, Tensor(f!)? ring=None, Tensor? positions=None, int window=0, int draft=0"
 
 #define STEP_ARGUMENTS                                                                         \
   "Tensor[] tensors, int present, bool interleaved, bool squash_angles, float norm_eps, bool " \

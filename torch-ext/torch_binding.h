@@ -27,12 +27,14 @@ bool has_cuda_kernels();
 // Advances rows of a pool of states and fills in y. The tensors have the axes that the caller of `step` gave them.
 void portable_step(std::vector<Tensor> tensors, int64_t present, bool interleaved, bool squash_angles, double norm_eps,
                    bool keep_ranks, Tensor angle, Tensor ssm, Tensor k, Tensor v, Tensor y, OptionalTensor slots,
-                   OptionalTensor out_slots, OptionalTensor seed);
+                   OptionalTensor out_slots, OptionalTensor seed, OptionalTensor cu_seqlens, OptionalTensor ring,
+                   OptionalTensor positions, int64_t window, int64_t draft);
 
 // The same for unchecked arguments: false, with nothing done, unless `portable_step` has had their like on this thread.
 bool repeat_step(std::vector<Tensor> tensors, int64_t present, bool interleaved, bool squash_angles, double norm_eps,
                  bool keep_ranks, Tensor angle, Tensor ssm, Tensor k, Tensor v, Tensor y, OptionalTensor slots,
-                 OptionalTensor out_slots, OptionalTensor seed);
+                 OptionalTensor out_slots, OptionalTensor seed, OptionalTensor cu_seqlens, OptionalTensor ring,
+                 OptionalTensor positions, int64_t window, int64_t draft);
 
 // y, followed by the four parts of the state if it is asked for.
 std::vector<Tensor> scan_forward(std::vector<Tensor> tensors, int64_t present, OptionalTensor cu_seqlens,

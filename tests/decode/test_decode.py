@@ -10,7 +10,6 @@ from support import (
     CPU,
     KERNELS,
     PROJECT,
-    Target,
     assert_close,
     assert_equal,
     capture,
@@ -19,7 +18,6 @@ from support import (
     m3,
     make_call,
     map_tensors,
-    named_state,
     on,
     outputs,
     peak_bytes,
@@ -28,32 +26,7 @@ from support import (
     tokens,
     without,
 )
-
-# Whichever path the planner picks on this card.
-CUDA = Target("cuda", None, torch.bfloat16, headdim=64, d_state=128)
-
-
-def indices(target, *values):
-    return torch.tensor(values, dtype=torch.int32, device=target.device)
-
-
-def make_pool(target, slots, size=7, **spec):
-    """A call, and a pool that holds its initial state at `slots` and NaN everywhere else."""
-    call = make_call(target, **{"batch": len(slots), "state": True, **spec})
-    pool = m3.State(*(part.new_full((size, *part.shape[1:]), math.nan) for part in call["initial_state"]))
-    for row, slot in enumerate(slots):
-        if 0 <= slot < size:
-            for stored, part in zip(pool, call["initial_state"]):
-                stored[slot] = part[row]
-    return without(call, "initial_state"), call["initial_state"], pool
-
-
-def stored(pool, slots=slice(None)):
-    return named_state("state", [part[slots] for part in pool])
-
-
-def bits(pool, slots=slice(None)):
-    return {name: x.contiguous().view(torch.uint8).clone() for name, x in stored(pool, slots).items()}
+from support.pools import CUDA, bits, indices, make_pool, stored
 
 
 @on(CPU, CUDA)

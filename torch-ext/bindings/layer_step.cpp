@@ -90,20 +90,22 @@ bool run_layer_step(bool is_checked, std::vector<Tensor>& list, const LayerSetti
 void layer_step(std::vector<Tensor> tensors, int64_t headdim, int64_t ngroups, int64_t num_angles, bool is_mimo,
                 bool has_norm, bool softplus_rate, double B_eps, double C_eps, double norm_eps, double A_floor,
                 Tensor angle, Tensor ssm, Tensor k, Tensor v, Tensor y, OptionalTensor slots, OptionalTensor out_slots,
-                OptionalTensor seed) {
+                OptionalTensor seed, OptionalTensor cu_seqlens, OptionalTensor ring, OptionalTensor positions,
+                int64_t window, int64_t draft) {
   run_layer_step(true, tensors,
                  {{headdim, ngroups, num_angles}, is_mimo, has_norm, softplus_rate, B_eps, C_eps, norm_eps, A_floor},
-                 {{angle, ssm, k, v}, y, slots, out_slots, seed});
+                 {{angle, ssm, k, v}, y, slots, out_slots, seed, cu_seqlens, ring, positions, window, draft});
 }
 
 bool repeat_layer_step(std::vector<Tensor> tensors, int64_t headdim, int64_t ngroups, int64_t num_angles, bool is_mimo,
                        bool has_norm, bool softplus_rate, double B_eps, double C_eps, double norm_eps, double A_floor,
                        Tensor angle, Tensor ssm, Tensor k, Tensor v, Tensor y, OptionalTensor slots,
-                       OptionalTensor out_slots, OptionalTensor seed) {
+                       OptionalTensor out_slots, OptionalTensor seed, OptionalTensor cu_seqlens, OptionalTensor ring,
+                       OptionalTensor positions, int64_t window, int64_t draft) {
   return run_layer_step(
       false, tensors,
       {{headdim, ngroups, num_angles}, is_mimo, has_norm, softplus_rate, B_eps, C_eps, norm_eps, A_floor},
-      {{angle, ssm, k, v}, y, slots, out_slots, seed});
+      {{angle, ssm, k, v}, y, slots, out_slots, seed, cu_seqlens, ring, positions, window, draft});
 }
 
 }  // namespace mamba3::bindings

@@ -53,9 +53,11 @@ bool is_known(bool is_checked, std::initializer_list<int64_t> settings, const st
   const StateTensors& pool = targets.pool;
   for (const Tensor& x : tensors) add(x, false);
   for (const OptionalTensor* x : {&pool.angle, &pool.ssm, &pool.k, &pool.v, &targets.y}) add(**x, true);
-  for (const OptionalTensor* x : {&targets.slots, &targets.out_slots, &targets.seed}) {
-    *x ? add(**x, false) : signature.push_back(-1);
+  for (const OptionalTensor* x :
+       {&targets.slots, &targets.out_slots, &targets.seed, &targets.cu_seqlens, &targets.positions, &targets.ring}) {
+    *x ? add(**x, x == &targets.ring) : signature.push_back(-1);
   }
+  if (targets.ring) signature.insert(signature.end(), {targets.window, targets.draft});
   if (!is_checked) return checked.contains(signature);
   if (checked.size() >= kMaxSignatures) checked.clear();
   checked.insert(signature);
@@ -65,28 +67,40 @@ bool is_known(bool is_checked, std::initializer_list<int64_t> settings, const st
 void launch_step(step::StepParams params, const StepTargets& targets) {
   const OnCard card(*targets.y);
   params.rows = targets.pool.ssm->size(0);
+  params.stores_every_token = has_axes(targets.out_slots, 2);
+  if (targets.cu_seqlens) {
+    STD_TORCH_CHECK(params.shape.seqlen <= INT32_MAX, "mamba3: packed drafts have fewer than 2^31 tokens in all");
+    const int64_t longest = targets.ring                ? targets.draft
+                            : params.stores_every_token ? targets.out_slots->size(1)
+                                                        : step::kMaxDraft;
+    params.pack(view_of<1>(targets.cu_seqlens), targets.cu_seqlens->size(0) - 1,
+                std::min<int64_t>(longest, step::kMaxDraft));
+  }
   STD_TORCH_CHECK(params.shape.seqlen <= step::kMaxDraft, "mamba3: a draft has at most ", step::kMaxDraft, " tokens");
   STD_TORCH_CHECK(params.rows <= UINT32_MAX, "mamba3: a pool has fewer than 2^32 rows, got ", params.rows);
   params.pool = targets.pool.views();
   params.slots = view_of<1>(targets.slots);
-  params.seed = view_with_axes(targets.seed, {has_axes(targets.seed, 1)});
-  params.stores_every_token = has_axes(targets.out_slots, 2);
+  params.seed_per_sequence = has_axes(targets.seed, 2);
+  const View<2> seed = view_with_axes(targets.seed, {!has_axes(targets.seed, 0), params.seed_per_sequence});
+  params.seed = {seed.data, {seed.stride[0]}, seed.element};
   params.out_slots = view_with_axes(targets.out_slots, {true, params.stores_every_token});
   check_launch("step", step::launch_step(params, card.device, card.stream));
 }
 
 void portable_step(std::vector<Tensor> tensors, int64_t present, bool interleaved, bool squash_angles, double norm_eps,
                    bool keep_ranks, Tensor angle, Tensor ssm, Tensor k, Tensor v, Tensor y, OptionalTensor slots,
-                   OptionalTensor out_slots, OptionalTensor seed) {
+                   OptionalTensor out_slots, OptionalTensor seed, OptionalTensor cu_seqlens, OptionalTensor ring,
+                   OptionalTensor positions, int64_t window, int64_t draft) {
   run_step(true, tensors, present, {interleaved, squash_angles, keep_ranks, static_cast<float>(norm_eps)},
-           {{angle, ssm, k, v}, y, slots, out_slots, seed});
+           {{angle, ssm, k, v}, y, slots, out_slots, seed, cu_seqlens, ring, positions, window, draft});
 }
 
 bool repeat_step(std::vector<Tensor> tensors, int64_t present, bool interleaved, bool squash_angles, double norm_eps,
                  bool keep_ranks, Tensor angle, Tensor ssm, Tensor k, Tensor v, Tensor y, OptionalTensor slots,
-                 OptionalTensor out_slots, OptionalTensor seed) {
+                 OptionalTensor out_slots, OptionalTensor seed, OptionalTensor cu_seqlens, OptionalTensor ring,
+                 OptionalTensor positions, int64_t window, int64_t draft) {
   return run_step(false, tensors, present, {interleaved, squash_angles, keep_ranks, static_cast<float>(norm_eps)},
-                  {{angle, ssm, k, v}, y, slots, out_slots, seed});
+                  {{angle, ssm, k, v}, y, slots, out_slots, seed, cu_seqlens, ring, positions, window, draft});
 }
 
 }  // namespace mamba3::bindings

@@ -11,7 +11,8 @@ namespace mamba3::bindings {
 // What every kind of step takes besides its inputs.
 struct StepTargets {
   StateTensors pool;
-  OptionalTensor y, slots, out_slots, seed;
+  OptionalTensor y, slots, out_slots, seed, cu_seqlens, ring, positions;
+  int64_t window, draft;  // of the ring
 };
 
 // Whether Python has checked this call or, on this thread, one like it: with the same integer settings, the same dtype,

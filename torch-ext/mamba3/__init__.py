@@ -25,10 +25,12 @@ from ._norm import layer_norm, layer_norm_reference, rms_norm, rms_norm_referenc
 from ._norm.modules import LayerNormGated, RMSNorm, RMSNormGated
 from ._scan.api import Gradients, backward, forward, prefill
 from ._scan.decode import step
+from ._scan.flush import flush
 from ._scan.official import mamba3_mimo, mamba3_siso_combined
 from ._scan.phase import cumulative_angles
 from ._scan.plan import Plan, dispatch
 from ._scan.reference import reference
+from ._scan.ring import Ring, allocate_ring
 from ._selective import (
     selective_scan_fn,
     selective_scan_reference,
@@ -62,8 +64,10 @@ __all__ = [
     "Prompts",
     "RMSNorm",
     "RMSNormGated",
+    "Ring",
     "State",
     "alias_mamba_ssm",
+    "allocate_ring",
     "allocate_state",
     "backward",
     "causal_conv1d_fn",
@@ -72,6 +76,7 @@ __all__ = [
     "context_parallel",
     "cumulative_angles",
     "dispatch",
+    "flush",
     "forward",
     "layer_norm",
     "layer_norm_fn",

@@ -176,7 +176,8 @@ class Channels {
   }
 
   __device__ __forceinline__ void store_y(float y, unsigned token, unsigned rank, unsigned half) const {
-    if (writes(half)) *p_.y.at<T>(at_.batch, token, rank, at_.head, at_.row + 8 * half) = static_cast<T>(y);
+    if (writes(half))
+      *p_.y.at<T>(p_.input_row(at_.batch), token, rank, at_.head, at_.row + 8 * half) = static_cast<T>(y);
   }
 
   const Program& p_;

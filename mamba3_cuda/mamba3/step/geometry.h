@@ -51,12 +51,14 @@ enum Input : int {
   kInputCount
 };
 
+constexpr bool is_scalar(Input input) { return input == kAdt || input == kDt || input == kTrap; }
+
 // Elements in an input's row. The scalars have one for each token.
 constexpr int length_of(Input input, const Shape& s) {
   if (input == kPreviousK || input == kQ || input == kK || input == kQBias || input == kKBias) return s.d_state;
   if (input == kQWeight || input == kKWeight) return s.d_state;
   if (input == kPhase || input == kAngles) return s.angles;
-  if (input == kAdt || input == kDt || input == kTrap) return static_cast<int>(s.seqlen);
+  if (is_scalar(input)) return static_cast<int>(s.seqlen);
   return input == kDtBias ? 1 : s.headdim;
 }
 

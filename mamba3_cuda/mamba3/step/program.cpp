@@ -86,7 +86,8 @@ bool has_vectors(const Strided& x, int length) {
 
 Copy copy_of(Input input, const Strided& x, const Shape& s, const Landing& landing) {
   const int size = bytes_of(x.element), length = input == kD && x.last == 0 ? 1 : length_of(input, s);
-  const int piece = has_vectors(x, length) ? kVectorBytes / size : 1;
+  const bool spans_draft = s.packed && is_scalar(input);
+  const int piece = has_vectors(x, length) && !spans_draft ? kVectorBytes / size : 1;
   return {.data = static_cast<const char*>(x.data),
           .sequence_stride = x.sequence * size,
           .head_stride = x.head * size,
@@ -99,7 +100,8 @@ Copy copy_of(Input input, const Strided& x, const Shape& s, const Landing& landi
           .rows = static_cast<uint8_t>(has_ranks(input) ? s.rank : 1),
           .piece_bytes = static_cast<uint8_t>(piece * size),
           .by_slot = input < kQ,
-          .by_group = input == kQ || input == kK};
+          .by_group = input == kQ || input == kK,
+          .spans_draft = spans_draft};
 }
 
 Slots slots_of(const View<1>& x, int64_t rows) {
@@ -122,9 +124,13 @@ Program::Program(const StepParams& p, const Device& device)
       rank(p.shape.rank),
       rank_groups(ceil_div(p.shape.rank, kGroupRanks)),
       tokens(p.shape.seqlen),
+      sequences(p.shape.batch),
+      packed_tokens(p.packed_tokens),
       rows(p.rows),
       stores_every_token(p.stores_every_token),
       skip_per_channel(p.in.D.stride[1] != 0),
+      seed_per_sequence(p.seed_per_sequence),
+      is_packed(p.shape.packed),
       options(p.options),
       q_eps(p.activations.q_eps),
       k_eps(p.activations.k_eps),
@@ -132,6 +138,7 @@ Program::Program(const StepParams& p, const Device& device)
       softplus_rate(p.activations.softplus_rate),
       slots(slots_of(p.slots, p.rows)),
       seed(p.seed),
+      bounds(p.in.cu_seqlens),
       out_slots(p.out_slots),
       pool(p.pool),
       y(p.y) {

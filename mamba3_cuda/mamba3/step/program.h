@@ -17,6 +17,7 @@ struct alignas(8) Copy {
   uint8_t rows;
   uint8_t piece_bytes;  // a vector if the rows allow it, and otherwise an element
   bool by_slot, by_group;
+  bool spans_draft;  // a piece for each token of a packed draft, whatever `count` says
 };
 
 // Where an input lands. It keeps its dtype.
@@ -41,28 +42,32 @@ struct Program {
 
   Geometry geometry;
   unsigned heads, group_heads, headdim, d_state, angles, rank, rank_groups, tokens, round;
+  unsigned sequences, packed_tokens;
+  unsigned first_token = 0;                           // of a packed draft; a block sets it, and `tokens`
   unsigned rows;                                      // of the pool
   unsigned keys, queries, rank_bytes, token_columns;  // see Layout
   // A sequence before `prefetch_end` fetches the state of the one `prefetch_distance` further on into L2.
   unsigned prefetch_distance, prefetch_bytes, prefetch_end;
   unsigned early_blocks;     // those that may start while the grid before is running
   bool fills_tiles = false;  // known at compile time, or false
-  bool ssm_has_vectors, stores_every_token, skip_per_channel;
+  bool ssm_has_vectors, stores_every_token, skip_per_channel, seed_per_sequence, is_packed;
   Options options;
   float q_eps, k_eps, least_rate;  // see Activations
   bool softplus_rate;
   Slots slots;
-  View<1> seed;
+  View<1> seed, bounds;
   View<2> out_slots;
   StateViews pool;
   Rows y;
   Landing landings[kInputCount] = {};
 
+  constexpr unsigned input_row(unsigned sequence) const { return is_packed ? first_token : sequence; }
+
   constexpr Instance instance() const {
     if (headdim != kUsual.headdim || d_state != kUsual.d_state || !ssm_has_vectors || options.keep_ranks) {
       return Instance::kAnySizes;
     }
-    if (tokens == 1 && rank_groups == 1) return Instance::kUsualToken;
+    if (tokens == 1 && rank_groups == 1 && !is_packed) return Instance::kUsualToken;
     return round == kMaxRound ? Instance::kUsualDraft : Instance::kAnySizes;
   }
 
@@ -73,7 +78,7 @@ struct Program {
     if constexpr (kInstance != Instance::kAnySizes) {
       constexpr Geometry usual(kUsual);
       constexpr Layout layout(kUsual, kInstance == Instance::kUsualToken ? 1 : kMaxRound);
-      if (kInstance == Instance::kUsualToken) tokens = rank_groups = 1;
+      if (kInstance == Instance::kUsualToken) tokens = rank_groups = 1, is_packed = false;
       headdim = kUsual.headdim, d_state = kUsual.d_state;
       ssm_has_vectors = true, options.keep_ranks = false;
       geometry.panels = usual.panels, geometry.passes = usual.passes;

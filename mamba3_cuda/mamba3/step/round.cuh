@@ -81,7 +81,7 @@ __device__ __forceinline__ void apply_token(const Program& p, const Place& at, T
     advance_token(p, at, tile, channels, token, of_token(p, own.decay, token));
   }
   if (const Slot destination = own.destination_after(p, token)) {
-    tile.store(p, at, destination);
+    tile.store(p, at, destination, round.first + token);
     channels.store_values(token, destination);
   }
   // Neighbouring quads take the same rank of the two groups, so that a thread receives the ranks that it owns.

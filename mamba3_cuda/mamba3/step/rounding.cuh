@@ -6,12 +6,14 @@
 
 namespace mamba3::step {
 
-// Random words that depend on the seed and on a position in the pool, and not on the order of the batch.
+// Random words that depend on the seed and on a position in the state, and not on the order of the batch. `stream`
+// tells apart the states that share a seed: by their slots under the call's seed, and by their tokens under a
+// sequence's.
 class Noise {
  public:
-  __device__ __forceinline__ Noise(uint64_t seed, uint64_t slot, unsigned head, unsigned row, unsigned column) {
+  __device__ __forceinline__ Noise(uint64_t seed, uint32_t stream, unsigned head, unsigned row, unsigned column) {
     key_ = scramble(seed >> 32);
-    for (const uint32_t part : {uint32_t(seed), uint32_t(slot), head << 16 | row << 8 | column}) {
+    for (const uint32_t part : {uint32_t(seed), stream, head << 16 | row << 8 | column}) {
       key_ = scramble(key_ + part);
     }
   }

@@ -28,7 +28,8 @@ __device__ __forceinline__ void start_copies(const Program& p, const Copies& cop
     const Copy copy = copies.all[index];
     const char* start =
         copy.data + (copy.by_group ? at.group : at.head) * copy.head_stride + round.first * copy.token_stride;
-    Slot row{at.batch};
+    const unsigned count = p.is_packed && copy.spans_draft ? p.tokens : copy.count;
+    Slot row{p.input_row(at.batch)};
     if (copy.by_slot) {
       row = get_slot();
       if (!row) continue;
@@ -39,13 +40,13 @@ __device__ __forceinline__ void start_copies(const Program& p, const Copies& cop
 #pragma unroll 1
       do {
 #pragma unroll 1
-        for (unsigned piece = lane; piece < copy.count; piece += pieces_at_once * kCopyLanes) {
+        for (unsigned piece = lane; piece < count; piece += pieces_at_once * kCopyLanes) {
           const char* from = start + piece * copy.piece_stride;
           char* to = shared + landing + piece * copy.piece_bytes;
           unsigned rows = copy.rows;
 #pragma unroll 1
           do {
-            move(to, from, copy.count - piece);
+            move(to, from, count - piece);
             from += copy.row_stride, to += p.rank_bytes;
           } while (--rows);
         }

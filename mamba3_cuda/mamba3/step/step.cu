@@ -31,21 +31,10 @@
 //   pass over    between passes                     all of shared memory is free, but for Sums::head_squares
 #include "common/launch.h"
 #include "mamba3/step/pass.cuh"
+#include "mamba3/step/sequence.cuh"
 
 namespace mamba3::step {
 namespace {
-
-template <class T>
-__device__ __forceinline__ void write_zeros(const Program& p, const Head& at) {
-  const unsigned ranks = p.options.keep_ranks ? p.rank : 1;
-#pragma unroll 1
-  for (unsigned i = 0; i < p.tokens * ranks; ++i) {
-#pragma unroll 1
-    for (unsigned row = threadIdx.x; row < p.headdim; row += blockDim.x) {
-      *p.y.at<T>(at.batch, i / ranks, i % ranks, at.head, row) = static_cast<T>(0.f);
-    }
-  }
-}
 
 struct Arguments {
   Program program;
@@ -73,11 +62,12 @@ __global__ __maxnreg__((kRegisters<Stored, kInstance>)) void step_kernel(const _
   if (head.group >= p.heads) return;
   prefetch_own_head<Stored>(p, head);
   ptx::follow_earlier_grids();
+  if (p.is_packed && !find_packed_sequence<T>(p, head)) return;
 
   const unsigned passes = p.geometry.passes;
 #pragma unroll 1
   for (Pass pass{0, is_given(p, kNormWeight) && passes > 1};;) {
-    if (!run_pass<T, Stored>(p, copies, head, pass)) return write_zeros<T>(p, head);
+    if (!run_pass<T, Stored>(p, copies, head, pass)) return fill_output<T>(p, head, 0.f);
     if (++pass.index >= passes) {
       if (!pass.is_dry) return;
       pass = {0, false};

@@ -1,6 +1,8 @@
 // What the binding hands to the step kernel.
 #pragma once
 
+#include <initializer_list>
+
 #include "mamba3/api.h"
 
 namespace mamba3::step {
@@ -14,7 +16,7 @@ struct Activations {
   bool softplus_rate;  // and otherwise 1 + A from 0 on and 1 / (1 - A) below
 };
 
-// Every view may have any strides and any alignment, the Rows and `pool.ssm` too. `in.cu_seqlens` is not used.
+// Every view may have any strides and any alignment, the Rows and `pool.ssm` too.
 struct StepParams {
   Shape shape;
   Inputs in;
@@ -24,8 +26,20 @@ struct StepParams {
   View<1> slots, seed;
   View<2> out_slots;        // (B, S or 1)
   bool stores_every_token;  // `out_slots` has a token axis
+  bool seed_per_sequence;
+  int64_t packed_tokens = 0;  // see `pack`
   Rows y;
   Activations activations = {};
+
+  // Takes the one row of tokens as drafts with these bounds. `shape` becomes that of a batch of the longest drafts, and
+  // a sequence's row of the inputs and of y is the number of its first token.
+  void pack(const View<1>& cu_seqlens, int64_t sequences, int64_t longest) {
+    packed_tokens = shape.seqlen, in.cu_seqlens = cu_seqlens;
+    shape.batch = shape.sequences = sequences, shape.seqlen = longest, shape.packed = true;
+    for (Rows* x : {&in.q, &in.k, &in.v, &in.z, &y}) x->stride[0] = x->stride[1];
+    for (View<3>* x : {&in.adt, &in.dt, &in.trap}) x->stride[0] = x->stride[2];
+    in.angles.stride[0] = in.angles.stride[1];
+  }
 };
 
 cudaError_t launch_step(const StepParams& params, const Device& device, cudaStream_t stream);

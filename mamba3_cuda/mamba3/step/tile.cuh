@@ -89,12 +89,13 @@ class Tile {
              [&](int i) { return *reinterpret_cast<const float4*>(keys + key_position<Stored>(column_of(i))); });
   }
 
-  __device__ __forceinline__ void store(const Program& p, const Place& at, Slot slot) const {
+  // `token` is the last that the state has taken in, counted within the call.
+  __device__ __forceinline__ void store(const Program& p, const Place& at, Slot slot, unsigned token) const {
     Stored* const start = p.pool.ssm.at<Stored>(slot.index, at.head, at.row);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Row row(p, at, start, half);
-      const Words words = narrow(p, at, slot, half);
+      const Words words = narrow(p, at, p.seed_per_sequence ? token : slot.index, half);
       if (p.ssm_has_vectors) {
         row.for_each_vector([&](int word, Stored* to) { ptx::store_vector(to, words.all + word); });
       } else {
@@ -170,7 +171,7 @@ class Tile {
     }
   };
 
-  __device__ __forceinline__ Words narrow(const Program& p, const Place& at, Slot slot, int half) const {
+  __device__ __forceinline__ Words narrow(const Program& p, const Place& at, unsigned stream, int half) const {
     Words words;
     const auto each_word = [&](auto convert) {
 #pragma unroll
@@ -179,7 +180,7 @@ class Tile {
     if constexpr (kPerWord == 1) {
       each_word([](const float* x, int) { return __float_as_uint(*x); });
     } else if (p.seed) {
-      const Noise noise(load_index(p.seed), slot.index, at.head, at.row + 8 * half, first_column(at));
+      const Noise noise(load_index(p.seed, at.batch), stream, at.head, at.row + 8 * half, first_column(at));
       each_word([&](const float* x, int word) { return pack_stochastically<Stored>(x[0], x[1], noise(word)); });
     } else {
       each_word([](const float* x, int) { return pack<Stored>(x[0], x[1]); });

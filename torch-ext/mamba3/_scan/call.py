@@ -11,6 +11,7 @@ from .._core.device import allows_tf32
 from .._state import State
 from .inputs import Inputs
 from .plan import choose_path
+from .ring import Ring
 from .sizes import Sizes, check_state
 
 INPUT_COUNT = len(Inputs._fields)
@@ -40,6 +41,16 @@ class Targets(NamedTuple):
     slots: Optional[Tensor]
     out_slots: Optional[Tensor]
     seed: Optional[Tensor]
+    cu_seqlens: Optional[Tensor]
+    ring: Optional[Ring]
+    positions: Optional[Tensor]
+
+    def arguments(self) -> tuple[Any, ...]:
+        """As the step's operators take them."""
+        state, y, slots, out_slots, seed, cu_seqlens, ring, positions = self
+        if ring is not None:
+            return *state, y, slots, out_slots, seed, cu_seqlens, ring.entries, positions, ring.window, ring.draft
+        return *state, y, slots, out_slots, seed, cu_seqlens
 
 
 class PrefillTargets(NamedTuple):
@@ -71,7 +82,7 @@ def make_call(
     elif state is not None:
         state = check_state("initial_state", state, sizes)
     path = choose_path("forward" if op == "prefill" else op, sizes, path)
-    if op == "step" and (sizes.batch == 0 or sizes.seqlen == 0):
+    if op == "step" and (sizes.sequences == 0 or sizes.seqlen == 0):
         path = "torch"  # a draft of no tokens still moves its state to `out_slots`
     tf32 = sizes.dtype == torch.float32 and allows_tf32()
     return Call(inputs, options, sizes, cu_seqlens, state, chunk_size, path, tf32)

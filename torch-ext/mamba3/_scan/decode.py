@@ -13,8 +13,9 @@ from .._ops import ops
 from .call import Call, Targets, check_slots, make_call, pack
 from .inputs import OPTIONAL_TENSORS, check_inputs, output_layout
 from .paths import path_of
+from .ring import MAX_DRAFT, Ring, check_ring
+from .rounding import check_seed
 
-MAX_DRAFT = 16
 MAX_OUTLINES = 1024
 
 # A fake tensor's sizes may be symbols, so subclasses are checked every time.
@@ -49,6 +50,9 @@ def step(
     out_slots: Optional[Tensor] = None,
     out: Optional[Tensor] = None,
     seed: Optional[Tensor] = None,
+    cu_seqlens: Optional[Tensor] = None,
+    ring: Optional[Ring] = None,
+    positions: Optional[Tensor] = None,
     chunk_size: Optional[int] = None,
     path: Optional[str] = None,
     **options: Any,
@@ -59,30 +63,41 @@ def step(
 
     Args:
         state: a `State` with a row per sequence, or a pool of any size if `slots` is given.
-        slots: (B,) the row each sequence reads. A slot outside the pool is padding: zero output, nothing touched.
-        out_slots: (B,) the row that receives the state after the last token, or (B, S) after each token. A slot
+        slots: (n,) the row each sequence reads. A slot outside the pool is padding: zero output, nothing touched.
+        out_slots: (n,) the row that receives the state after the last token, or (n, S) after each token. A slot
             outside the pool means nowhere. Defaults to `slots`.
         out: a tensor that receives y.
-        seed: an integer tensor of one element that turns on stochastic rounding of a 16-bit `state.ssm`. Change its
-            value for every call.
+        seed: integers that turn on stochastic rounding of a 16-bit `state.ssm`: one, or (n, 1) for noise that does not
+            depend on a sequence's row. Change their values for every call.
+        cu_seqlens: (n + 1,) bounds of n drafts packed along S, with B = 1 and any S. `out_slots` may then have any
+            number of columns. A draft with more tokens than those, or than 16, gets NaN and touches nothing.
+        ring: from `allocate_ring`. It keeps the latest tokens, and `state` is written only once in its window.
+        positions: (n,) with `ring`, the tokens that each sequence has kept since its last prefill or `flush`. To reject
+            part of a draft, count only the rest. A position that the ring cannot serve gets NaN and touches nothing.
     """
-    outline = _outline(q, k, v, (adt, dt, trap, slots, out_slots, out, seed), state, options, chunk_size, path)
+    rest = adt, dt, trap, slots, out_slots, out, seed, cu_seqlens, positions
+    outline = _outline(q, k, v, rest, state, options, chunk_size, path) if may_repeat_with(ring, positions, v) else None
     launch = None if outline is None else _launches.get(outline)
     if launch is not None:
         y = v.new_empty(*launch.y_shape) if out is None else out
         tensors: list[Any] = [q, k, v, adt, dt, trap, *map(options.get, launch.given)]
-        if _repeat_step(tensors, *launch.settings, *state, y, slots, out_slots, seed):
-            bump_versions(state if out is None else (*state, out))
+        targets = Targets(state, y, slots, out_slots, seed, cu_seqlens, ring, positions)
+        if _repeat_step(tensors, *launch.settings, *targets.arguments()):
+            count_writes(state, out, ring)
             return y
-        del y
+        del y, targets
 
     check_is_tensor("v", v)
     if v.dim() not in (3, 4):
         raise ValueError(f"v: expected shape (B, H, P) or (B, S, H, P), got {tuple(v.shape)}")
-    inputs, settings, sizes = check_inputs("step", (q, k, v, adt, dt, trap), options, None, v.dim() == 4)
-    check_range("v", "a draft length S", sizes.seqlen, 0, MAX_DRAFT)
-    call = make_call("step", inputs, settings, sizes, None, state, chunk_size, path)
-    check_step_indices(call, slots, out_slots, seed)
+    if cu_seqlens is not None and v.dim() == 3:
+        raise ValueError(f"v: expected shape (1, S, H, P) with cu_seqlens, got {tuple(v.shape)}")
+    inputs, settings, sizes = check_inputs("step", (q, k, v, adt, dt, trap), options, cu_seqlens, v.dim() == 4)
+    if cu_seqlens is None:
+        check_range("v", "a draft length S", sizes.seqlen, 0, MAX_DRAFT)
+    call = make_call("step", inputs, settings, sizes, cu_seqlens, state, chunk_size, path)
+    if ring is not None:
+        call = call._replace(path="torch")
     axes, y_shape = output_layout(sizes, settings.keep_ranks)
     if v.dim() == 3:
         axes, y_shape = axes.replace("S, ", ""), (y_shape[0], *y_shape[2:])
@@ -93,8 +108,10 @@ def step(
     given = [name for name in OPTIONAL_TENSORS if options.get(name) is not None]
     tensors = [q, k, v, adt, dt, trap, *[options[name] for name in given]]
     y = v.new_empty(y_shape) if out is None else out
+    targets = Targets(state, y, slots, out_slots, seed, cu_seqlens, ring, positions)
+    check_step_targets(call, targets)
     with torch.no_grad():
-        path_of(call).step(call, tensors, Targets(state, y, slots, out_slots, seed))
+        path_of(call).step(call, tensors, targets)
     if outline is not None and call.path != "torch":
         if len(_launches) >= MAX_OUTLINES:
             _launches.clear()
@@ -102,15 +119,43 @@ def step(
     return y
 
 
-def check_step_indices(
-    call: Call, slots: Optional[Tensor], out_slots: Optional[Tensor], seed: Optional[Tensor]
-) -> None:
-    batch, seqlen, device = call.sizes.batch, call.sizes.seqlen, call.sizes.device
+def check_step_targets(call: Call, targets: Targets) -> None:
+    """All but the state and y."""
+    assert call.state is not None
+    sizes, out_slots, ring = call.sizes, targets.out_slots, targets.ring
+    each = "n,", (sizes.sequences,)
     if out_slots is not None:
-        check_tensor("out_slots", out_slots, INDEX_DTYPES, device, ("B,", (batch,)), ("B, S", (batch, seqlen)))
-    if seed is not None:
-        check_tensor("seed", seed, INDEX_DTYPES, device, ("", ()), ("1,", (1,)))
-    check_slots(call, slots)
+        check_is_tensor("out_slots", out_slots)
+        is_free = call.cu_seqlens is not None and out_slots.dim() == 2
+        each_token = "n, S", (sizes.sequences, max(out_slots.shape[1], 1) if is_free else sizes.seqlen)
+        check_tensor("out_slots", out_slots, INDEX_DTYPES, sizes.device, each, each_token)
+    check_seed(targets.seed, sizes)
+    check_slots(call, targets.slots)
+    if ring is None:
+        if targets.positions is not None:
+            raise ValueError("positions: expected None without `ring`")
+        return
+    check_ring(ring, call.state, sizes)
+    check_tensor("positions", targets.positions, INDEX_DTYPES, sizes.device, each)
+    if out_slots is not None:
+        raise ValueError("out_slots: expected None with `ring`; roll back by `positions`, and fork by `flush`")
+    if call.cu_seqlens is None and sizes.seqlen > ring.draft:
+        raise ValueError(f"ring: expected one allocated with a draft of at least {sizes.seqlen}, got {ring.draft}")
+
+
+def may_repeat_with(ring: Any, positions: Any, v: Any) -> bool:
+    """What the operators that repeat a step cannot check about a ring."""
+    if ring is None:
+        return positions is None
+    if type(ring) is not Ring or type(ring.entries) not in PLAIN_TENSORS or type(v) not in PLAIN_TENSORS:
+        return False
+    return type(ring.window) is int and type(ring.draft) is int and ring.dtype == v.dtype
+
+
+def count_writes(state: Sequence[Tensor], out: Optional[Tensor], ring: Optional[Ring]) -> None:
+    bump_versions(state if out is None else (*state, out))
+    if ring is not None:
+        bump_versions((ring.entries,))
 
 
 def _outline(

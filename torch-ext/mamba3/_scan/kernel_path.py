@@ -50,7 +50,7 @@ class KernelPath:
         return y if targets.y is None else targets.y
 
     def step(self, call: Call, given: list[Tensor], targets: Targets) -> None:
-        self._step(given, *self._step_settings(call), *targets.state, *targets[1:])
+        self._step(given, *self._step_settings(call), *targets.arguments())
 
     def _differentiate(self, ctx: Any, doutputs: Sequence[Any], needed: Sequence[bool]) -> list[Optional[Tensor]]:
         saved, count = ctx.saved_tensors, ctx.count

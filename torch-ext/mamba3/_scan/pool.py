@@ -1,6 +1,6 @@
 """Reading and writing rows of a pool of states, without telling the host which rows they are."""
 
-from typing import Optional
+from typing import Optional, Union
 
 import torch
 from torch import Tensor
@@ -23,8 +23,10 @@ def read_rows(pool: State, slots: Tensor, mask: Tensor) -> State:
     return State(*[take_rows(part, slots, mask) for part in pool])
 
 
-def write_rows(pool: State, slots: Tensor, mask: Tensor, rows: State, seed: Optional[Tensor] = None) -> None:
-    """Store `rows` at `slots` where `mask` holds and the slot is in the pool."""
-    if seed is not None and pool.ssm.element_size() == 2:
-        rows = rows._replace(ssm=round_stochastically(rows.ssm, pool.ssm.dtype, seed, slots))
+def write_rows(
+    pool: State, slots: Tensor, mask: Tensor, rows: State, seed: Optional[Tensor] = None, token: Union[Tensor, int] = 0
+) -> None:
+    """Store `rows` at `slots` where `mask` holds and the slot is in the pool. `token` is their last in the call."""
+    if seed is not None and pool.ssm.element_size() == 2 and slots.shape[0] > 0:
+        rows = rows._replace(ssm=round_stochastically(rows.ssm, pool.ssm.dtype, seed, slots, token))
     put_rows(pool, slots, mask & in_pool(slots, pool), rows)

@@ -9,12 +9,9 @@ from torch import Tensor
 from .._core.documents import keep_where, sequence_bounds, sequence_of, take_rows
 from .._core.internals import transforms_are_active
 from .._state import State
-from . import torch_operators
+from . import torch_operators, torch_step
 from .call import Call, PrefillTargets, Targets, mask_of, pack, spread
-from .inputs import Inputs
 from .pool import in_pool, read_rows, slots_or_rows, write_rows
-
-_TOKEN_AXES = {"q": 1, "k": 1, "v": 1, "z": 1, "angles": 1, "adt": 2, "dt": 2, "trap": 2}
 
 
 def forward(call: Call, return_state: bool) -> tuple[Tensor, Optional[State]]:
@@ -53,28 +50,4 @@ def prefill(call: Call, targets: PrefillTargets) -> Tensor:
 
 
 def step(call: Call, given: list[Tensor], targets: Targets) -> None:
-    pool = call.state
-    assert pool is not None
-    slots = slots_or_rows(targets.slots, call.sizes.batch, call.sizes.device)
-    out_slots = slots if targets.out_slots is None else targets.out_slots
-    if out_slots.dim() == 1:
-        runs = [(call.inputs, out_slots)]
-    else:
-        runs = [(_token(call.inputs, t), out_slots[:, t]) for t in range(call.sizes.seqlen)]
-    is_real = in_pool(slots, pool)
-    state: Any = read_rows(pool, slots, is_real)
-    outputs = []
-    for tokens, destination in runs:
-        y, state = forward(call._replace(inputs=tokens, state=state), True)
-        write_rows(pool, destination, is_real, state, targets.seed)
-        outputs.append(y)
-    if outputs:
-        targets.y.copy_(keep_where(is_real, torch.cat(outputs, 1)).reshape(targets.y.shape))
-
-
-def _token(inputs: Inputs, t: int) -> Inputs:
-    fields: Any = [
-        x.narrow(_TOKEN_AXES[name], t, 1) if name in _TOKEN_AXES and x is not None else x
-        for name, x in zip(Inputs._fields, inputs)
-    ]
-    return Inputs(*fields)
+    torch_step.step(forward, call, targets)
