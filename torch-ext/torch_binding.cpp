@@ -7,6 +7,7 @@
 #include "bindings/cross_entropy.h"
 #include "bindings/layer.h"
 #include "bindings/layer_step.h"
+#include "bindings/matvec.h"
 #include "bindings/mix_streams.h"
 #include "bindings/norm.h"
 #include "bindings/selective_scan.h"
@@ -74,6 +75,7 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, m) {
   m.def("layer_backward(" LAYER_ARGUMENTS
         ", int wanted, Tensor dy, Tensor? dangle, Tensor? dssm, Tensor? dk, Tensor? dv) -> Tensor[]");
   m.def("layer_prefill(" LAYER_ARGUMENTS ", " PREFILL_TARGETS ") -> Tensor");
+  m.def("matvec(Tensor x, Tensor weight, bool is_gated) -> Tensor");
   m.def("swiglu(Tensor x) -> Tensor");
   m.def("swiglu_backward(Tensor dy, Tensor x) -> Tensor");
   m.def(
@@ -115,6 +117,7 @@ STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, m) {
   m.impl("layer_forward", TORCH_BOX(&mamba3::bindings::layer_forward));
   m.impl("layer_backward", TORCH_BOX(&mamba3::bindings::layer_backward));
   m.impl("layer_prefill", TORCH_BOX(&mamba3::bindings::layer_prefill));
+  m.impl("matvec", TORCH_BOX(&mamba3::bindings::multiply_few));
   m.impl("swiglu", TORCH_BOX(&mamba3::bindings::swiglu_forward));
   m.impl("swiglu_backward", TORCH_BOX(&mamba3::bindings::swiglu_backward));
   m.impl("cross_entropy_rows", TORCH_BOX(&mamba3::bindings::cross_entropy_rows));

@@ -225,6 +225,13 @@ __global__ void __launch_bounds__(kMaxThreads) norm_forward(const __grid_constan
   const Member me(params);
   const int64_t token = me.team_index;
   const bool exists = token < params.tokens;
+  ptx::start_next_grid();
+  // In a decode step the weight is all that comes from memory, and it is needed only after the sum.
+  if (token == 0 && me.channel(0) * kPacks < params.group_size) {
+    params.weight.element == Element::kFloat32 ? prefetch<float>(params.weight, me, 0)
+                                               : prefetch<T>(params.weight, me, 0);
+  }
+  ptx::follow_earlier_grids();
   const Share<T> x(params.x, me, token, exists), z(params.z, me, token, exists && kGate != Gate::kNone);
   const Share<Stream> residual(params.residual, me, token, exists && kGate == Gate::kNone && params.residual);
 
@@ -339,7 +346,7 @@ const void* instance(bool centered) {
 
 template <class KernelParams>
 cudaError_t launch_teams(const KernelParams& params, int64_t teams_per_group, int shared_floats_per_thread,
-                         bool prefetches, cudaStream_t stream) {
+                         bool prefetches, bool starts_early, cudaStream_t stream) {
   const void* kernel = kernel_for(params.y.element, [&]<class T>(T) {
     if (params.z && params.norm_before_gate) return instance<KernelParams, T, T, Gate::kAfter>(params.centered);
     if (params.z) return instance<KernelParams, T, T, Gate::kBefore>(params.centered);
@@ -350,7 +357,10 @@ cudaError_t launch_teams(const KernelParams& params, int64_t teams_per_group, in
   const int team = team_size(params), threads = team > 32 ? team : kSharedBlock;
   const int64_t teams = teams_per_group * params.groups;
   if (teams > UINT32_MAX - kSharedBlock) return cudaErrorInvalidConfiguration;
-  const Grid grid{ceil_div<int64_t>(teams, threads / team), threads, threads * shared_floats_per_thread * 4};
+  const Grid grid{.blocks = ceil_div<int64_t>(teams, threads / team),
+                  .threads = threads,
+                  .shared_bytes = threads * shared_floats_per_thread * 4,
+                  .starts_early = starts_early};
   return launch(kernel, grid, WithTeams<KernelParams>{params, team, prefetches}, stream);
 }
 
@@ -374,12 +384,12 @@ int64_t count_parts(const Params& params, int sm_count) {
   return params.tokens == 0 ? 0 : ceil_div(params.tokens, ceil_div(params.tokens, resident));
 }
 
-cudaError_t launch_forward(const ForwardParams& params, cudaStream_t stream) {
-  return launch_teams(params, params.tokens, 0, false, stream);
+cudaError_t launch_forward(const ForwardParams& params, bool starts_early, cudaStream_t stream) {
+  return launch_teams(params, params.tokens, 0, false, starts_early, stream);
 }
 
 cudaError_t launch_backward(const BackwardParams& params, cudaStream_t stream) {
-  MAMBA3_TRY(launch_teams(params, params.sums.parts, params.sums.planes * kOwn, needs_prefetch(params), stream));
+  MAMBA3_TRY(launch_teams(params, params.sums.parts, params.sums.planes * kOwn, needs_prefetch(params), false, stream));
   return launch_sum_parts(params.sums, stream);
 }
 

@@ -41,7 +41,7 @@ struct BackwardParams : Params {
 
 int64_t count_parts(const Params& params, int sm_count);
 
-cudaError_t launch_forward(const ForwardParams& params, cudaStream_t stream);
+cudaError_t launch_forward(const ForwardParams& params, bool starts_early, cudaStream_t stream);
 cudaError_t launch_backward(const BackwardParams& params, cudaStream_t stream);
 
 }  // namespace mamba3::norm

@@ -16,6 +16,7 @@ template <class T, int kSize, bool kBackward>
 __global__ void __launch_bounds__(kThreads) swiglu_kernel(const __grid_constant__ Params params) {
   using Packed = Pack<T, kSize>;
   const int64_t in_y = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * kSize, row = in_y / params.width;
+  ptx::follow_earlier_grids();
   if (row >= params.rows) return;
   const int64_t in_x = in_y + row * params.width;
   const T* const x = static_cast<const T*>(params.x) + in_x;
@@ -43,7 +44,7 @@ __global__ void __launch_bounds__(kThreads) swiglu_kernel(const __grid_constant_
 
 }  // namespace
 
-cudaError_t launch_swiglu(const Params& params, cudaStream_t stream) {
+cudaError_t launch_swiglu(const Params& params, bool starts_early, cudaStream_t stream) {
   const int bytes = bytes_of(params.element);
   const auto address = [](const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
   const bool is_aligned = (address(params.x) | address(params.y) | address(params.dx) | params.width * bytes) % 16 == 0;
@@ -53,7 +54,8 @@ cudaError_t launch_swiglu(const Params& params, cudaStream_t stream) {
     return is_aligned ? swiglu_kernel<T, kWide, false> : swiglu_kernel<T, 1, false>;
   });
   const int64_t threads = params.rows * params.width / (is_aligned ? 16 / bytes : 1);
-  return launch(kernel, {ceil_div<int64_t>(threads, kThreads), kThreads}, params, stream);
+  const Grid grid{.blocks = ceil_div<int64_t>(threads, kThreads), .threads = kThreads, .starts_early = starts_early};
+  return launch(kernel, grid, params, stream);
 }
 
 }  // namespace mamba3::swiglu

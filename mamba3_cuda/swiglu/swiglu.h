@@ -16,6 +16,6 @@ struct Params {
   void* dx;  // null in the forward
 };
 
-cudaError_t launch_swiglu(const Params& params, cudaStream_t stream);
+cudaError_t launch_swiglu(const Params& params, bool starts_early, cudaStream_t stream);
 
 }  // namespace mamba3::swiglu

@@ -99,6 +99,7 @@ def test_the_cases_reach_every_operator_that_has_a_kernel():
     ours = {name for namespace, _, name in names if namespace == NAMESPACE}
     with_kernels = {name for name in ours if not name.startswith("torch_")} - {"plan", "has_cuda_kernels"}
     with_kernels.remove("cross_entropy_rows")  # only the inside of linear_cross_entropy calls it
+    with_kernels.remove("matvec")  # it stands in for a module's call, so never under a dispatch mode
     assert with_kernels == {*REPEATS, *(operator for case in CASES.values() for operator in case.operators.split())}
 
 

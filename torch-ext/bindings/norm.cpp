@@ -66,7 +66,7 @@ std::vector<Tensor> rms_norm(Tensor x, Tensor weight, OptionalTensor bias, Optio
   std::vector<Tensor> results;
   params.y = layout.append(results, x);
   if (stream_dtype) params.sum = layout.append(results, x, stream_dtype);
-  check_launch("rms_norm", norm::launch_forward(params, card.stream));
+  check_launch("rms_norm", norm::launch_forward(params, card.device.major >= 9, card.stream));
   return results;
 }
 

@@ -13,7 +13,7 @@ void run(const Tensor& given, const Tensor& y, void* dx) {
   const Tensor x = given.is_contiguous() ? given : compact_copy(given);
   const int64_t width = y.sizes().back();
   const swiglu::Params params{y.numel() / width, width, element_of(x), x.data_ptr(), y.data_ptr(), dx};
-  check_launch("swiglu", swiglu::launch_swiglu(params, card.stream));
+  check_launch("swiglu", swiglu::launch_swiglu(params, card.device.major >= 9, card.stream));
 }
 
 }  // namespace

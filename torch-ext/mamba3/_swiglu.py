@@ -1,14 +1,16 @@
-"""The activation of a gated MLP."""
+"""The activation of a gated MLP, alone and between its two projections."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
+from ._core import projections
 from ._core.checks import FLOAT_DTYPES, check_dtype, check_is_tensor
 from ._core.device import kernels_serve
+from ._core.matvec import call_linear, matvec, matvec_serves
 from ._core.operators import differentiable, gradient
 from ._ops import add_op_namespace_prefix, ops
 
@@ -20,12 +22,24 @@ def swiglu(x: Tensor) -> Tensor:
     """
     check_is_tensor("x", x)
     check_dtype("x", x.dtype, FLOAT_DTYPES)
-    if x.dim() < 1 or x.shape[-1] < 2 or x.shape[-1] % 2 != 0:
+    if x.dim() < 1 or not _has_halves(x.shape[-1]):
         raise ValueError(f"x: expected shape (..., 2 C) with at least one channel C, got {tuple(x.shape)}")
     if kernels_serve(x):
         return _swiglu(x)
     value, gate = x.chunk(2, -1)
     return value * F.silu(gate)
+
+
+def gated_mlp(x: Tensor, fc1: Any, fc2: nn.Module) -> Tensor:
+    """fc2(swiglu(fc1(x)))."""
+    if (started := projections.begin(x, fc1, fc2)) is not None and _has_halves(started.projected.shape[-1]):
+        return projections.finish(started, ops.swiglu.default, (started.projected,), (started.projected,))
+    is_fused = matvec_serves(fc1, x) and _has_halves(len(fc1.weight))
+    return call_linear(fc2, matvec(x, fc1.weight, True) if is_fused else swiglu(fc1(x)))
+
+
+def _has_halves(width: int) -> bool:
+    return width >= 2 and width % 2 == 0
 
 
 @torch.library.register_fake(add_op_namespace_prefix("swiglu"))

@@ -14,6 +14,7 @@ INDEX_DTYPES = (torch.int32, torch.int64)
 MAX_D_STATE = 256
 MAX_HEADDIM = 256
 MAX_RANK = 8
+_LINEAR_FORWARD = nn.Linear.forward
 
 # The axes by name, such as "B, S, H, P", and their sizes.
 Layout = tuple[str, tuple[int, ...]]
@@ -135,7 +136,7 @@ def is_unmodified_linear(module: nn.Module) -> bool:
     """Whether calling the module does nothing but multiply by its weight and add its bias."""
     if type(module) is not nn.Linear or type(module.weight) not in (Tensor, nn.Parameter):
         return False
-    return "forward" not in module.__dict__ and not has_hooks(module)
+    return "forward" not in module.__dict__ and nn.Linear.forward is _LINEAR_FORWARD and not has_hooks(module)
 
 
 def is_plain_linear(module: nn.Module) -> bool:

@@ -43,6 +43,11 @@ def is_plain_eager() -> bool:
     )
 
 
+def sees_plain_calls(x: Tensor) -> bool:
+    """Whether nothing would notice if other torch functions gave the same result on x."""
+    return is_plain_eager() and type(x) is Tensor and not (x.is_nested or torch._C._is_torch_function_mode_enabled())
+
+
 def transforms_are_active() -> bool:
     """Whether eager code is inside forward-mode differentiation or a transform of `torch.func`."""
     return not torch.compiler.is_compiling() and (forward_ad._current_level >= 0 or func_transforms_are_active())

@@ -19,6 +19,7 @@ Save = Callable[[Any, tuple[Any, ...], Any], None]
 Differentiate = Callable[[Any, Sequence[Any], Sequence[bool]], Sequence[Optional[Tensor]]]
 
 _library = torch.library.Library(ops.plan.default.namespace, "IMPL")
+FORMULAS: dict[Any, tuple[Save, Differentiate]] = {}  # by operator
 
 
 def differentiable(name: str, operator: Any, save: Save, differentiate: Differentiate) -> Callable[..., Any]:
@@ -27,6 +28,7 @@ def differentiable(name: str, operator: Any, save: Save, differentiate: Differen
     `name` is what users know it by, for refusals.
     """
     schema = internals.schema_of(operator)
+    FORMULAS[operator] = save, differentiate
     returns_list = isinstance(schema.returns[0].type, torch.ListType)
     defaults = tuple(argument.default_value for argument in schema.arguments)
     kinds = [argument.type for argument in schema.arguments]

@@ -9,9 +9,11 @@ from torch import Tensor
 from .._core.caches import states_of, warn_of_lost_gradient
 from .._core.checks import check_cu_seqlens, check_is_tensor, check_written
 from .._core.documents import find_documents
+from .._core.matvec import call_linear
 from .._scan.call import PrefillTargets, check_prefill_indices
 from .._scan.decode import MAX_DRAFT
 from .._state import State, allocate_state
+from . import training
 from .decode import mix_step
 from .mixer import in_scan_dtype, mixer_of, project
 from .mixing import prepare
@@ -62,8 +64,10 @@ def scan(
     _check_bounds(u, cu_seqlens)
     if getattr(layer, "context_group", None) is not None:
         return scan_across_ranks(layer, u, seq_idx, cu_seqlens, initial_state, return_state)
-    projected, dtype = in_scan_dtype(layer, project(layer, u))
-    if seq_idx is not None and cu_seqlens is None and initial_state is None and not return_state and u.numel() > 0:
+    is_stateless = initial_state is None and not return_state
+    started = training.begin(layer, u) if is_stateless else None
+    projected, dtype = in_scan_dtype(layer, project(layer, u) if started is None else started.projected)
+    if seq_idx is not None and cu_seqlens is None and is_stateless and u.numel() > 0:
         # No state belongs to a row, so the documents can be packed sequences of their own.
         cu_seqlens, restarts = find_documents(seq_idx, None, (u.shape[0], u.shape[1]), u.device)
         starts: Optional[Tensor] = restarts.reshape(1, -1)
@@ -71,6 +75,8 @@ def scan(
     else:
         starts = _document_starts(u, seq_idx, cu_seqlens)
     path, call = prepare("forward", projected, mixer_of(layer, projected.dtype), starts, cu_seqlens, initial_state)
+    if started is not None:
+        return training.finish(started, call), None
     y, state = path.forward(call, return_state)
     return layer.out_proj(y.reshape(*u.shape[:2], y.shape[2] * y.shape[3]).to(dtype)), state
 
@@ -108,12 +114,12 @@ def step(
     if cu_seqlens is None and u.dim() == 3 and u.shape[1] > MAX_DRAFT:
         raise ValueError(f"u: expected at most {MAX_DRAFT} tokens, got {u.shape[1]}; `prefill` takes any number")
     with torch.no_grad():
-        projected, dtype = in_scan_dtype(layer, layer.in_proj(u))
+        projected, dtype = in_scan_dtype(layer, call_linear(layer.in_proj, u))
         mixer = mixer_of(layer, projected.dtype)
         if cu_seqlens is not None or ring is not None or positions is not None:
             raise NotImplementedError("mamba3: the step takes neither packed drafts nor a ring")
         y = mix_step(projected, mixer, state, slots, out_slots, seed)
-        return layer.out_proj(y if y.dtype == dtype else y.to(dtype))
+        return call_linear(layer.out_proj, y if y.dtype == dtype else y.to(dtype))
 
 
 def allocate_cache(

@@ -10,7 +10,7 @@ from .._core.device import Device
 from .._core.internals import children_of
 from .._norm import layer_norm, rms_norm
 from .._norm.modules import Norm, RMSNorm, as_residual
-from .._swiglu import swiglu
+from .._swiglu import gated_mlp
 
 Factory = Callable[[int], nn.Module]
 MLP_MULTIPLE = 128
@@ -136,7 +136,7 @@ class GatedMLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.activation is F.silu:
-            return self.fc2(swiglu(self.fc1(x)))
+            return gated_mlp(x, self.fc1, self.fc2)
         value, gate = self.fc1(x).chunk(2, -1)
         return self.fc2(value * self.activation(gate))
 
