@@ -158,7 +158,9 @@ def test_graph_is_reused_until_it_no_longer_fits(target, rank):
         assert torch.equal(found, scores_of(copy.deepcopy(model), prompts, cg=False))
         return begin.call_count
 
-    assert [captures(2, 9), captures(2, 70), captures(3, 9)] == [1, 0, 1]
+    # The second call whose prompts fill a row of the same length captures that too.
+    assert [captures(2, 9), captures(2, 70), captures(2, 100), captures(2, 65), captures(2, 600)] == [1, 0, 1, 0, 0]
+    assert [captures(2, 600), captures(3, 9), captures(3, 9)] == [0, 1, 1]
     for parameter in model.parameters():
         parameter.data *= 1.25
     assert captures(3, 9) == 0
@@ -167,6 +169,21 @@ def test_graph_is_reused_until_it_no_longer_fits(target, rank):
     with torch.inference_mode():
         assert captures(3, 9) == 1
     assert captures(3, 9) == 1
+
+
+@on(HOPPER)
+@siso_and_mimo
+def test_the_graph_of_short_prompts_serves_any_lengths(target, rank):
+    model = make_model(target, rank)
+    observed = copy.deepcopy(model)
+    shapes = []
+    observed.backbone.norm_f.register_forward_pre_hook(lambda module, inputs: shapes.append(inputs[0].shape[:2]))
+    for lengths in [(40, 40, 40), (100, 1, 27), (1, 2, 1), (200, 3, 64), (1, 70, 5), (90, 90, 90)]:
+        prompts = [random_tokens(target, length) for length in lengths]
+        found = scores_of(model, prompts)
+        assert torch.equal(found, scores_of(copy.deepcopy(model), prompts, cg=False))
+        torch.testing.assert_close(found[0], scores_of(observed, prompts, cg=False)[0], atol=0.03, rtol=0.03)
+    assert shapes[0] == (3, 40)  # a hook sees no padding
 
 
 def assert_follows(model, prompts, change):
@@ -287,14 +304,14 @@ def test_threads_generate_at_once(target, sampling):
 @contextlib.contextmanager
 def while_capturing(action):
     """Run `action` in the middle of a capture, by a way that leaves the model one whose graph is kept."""
-    swiglu = m3.swiglu
+    gated_mlp = m3._swiglu.gated_mlp
 
-    def interrupted(x):
+    def interrupted(x, *layers):
         if torch.cuda.is_current_stream_capturing():
             action(x)
-        return swiglu(x)
+        return gated_mlp(x, *layers)
 
-    with mock.patch.object(m3._modules.block, "swiglu", interrupted):
+    with mock.patch.object(m3._modules.block, "gated_mlp", interrupted):
         yield
 
 
@@ -326,8 +343,8 @@ def generate_after_a_failed_capture(target):
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() < reserved
     with counting_captures() as begin:
-        assert all(torch.equal(scores_of(model, prompts), wanted) for _ in range(2))
-    assert begin.call_count == 1
+        assert all(torch.equal(scores_of(model, prompts), wanted) for _ in range(3))
+    assert begin.call_count == 2
 
 
 @on(HOPPER)

@@ -34,18 +34,25 @@ def between_captures(device: torch.device) -> Any:
     return _capturing if device.type == "cuda" else contextlib.nullcontext()
 
 
-def capture(function: Callable[[], Tensor], device: torch.device, may_draw: bool) -> Optional[Captured]:
-    """Run `function` once and then capture it. If only the capture fails, warn and return None."""
+def capture(
+    function: Callable[[], Tensor], device: torch.device, may_draw: bool, beside: Optional[Captured] = None
+) -> Optional[Captured]:
+    """Run `function` once and then capture it. If only the capture fails, warn and return None.
+
+    A graph shares the memory of the one that it is `beside`. So a replay of either overwrites the output of both, and
+    neither may be replayed once the other is gone or has failed.
+    """
     with _capturing, torch.cuda.device(device):
         graph, caller = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
-        stream = _stream_of[graph] = _unused_stream(caller.device)
+        stream = _stream_of[graph] = _unused_stream(caller.device) if beside is None else _stream_of[beside.graph]
+        pool = torch.cuda.graph_pool_handle() if beside is None else beside.graph.pool()
         stream.wait_stream(caller)
         with torch.cuda.stream(stream), contextlib.ExitStack() as afterwards:
             afterwards.callback(caller.wait_stream, stream)
             function()  # libraries set themselves up on the first call
             torch.cuda.empty_cache()  # a capture cannot, and only this returns the memory of earlier graphs
             try:
-                return Captured(graph, _record(graph, function, caller.device, may_draw))
+                return Captured(graph, _record(graph, pool, function, caller.device, may_draw))
             except RuntimeError as error:
                 cause = str(error.__context__ or error).partition("\n")[0]
     warnings.warn(
@@ -69,9 +76,8 @@ def _unused_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 def _record(
-    graph: torch.cuda.CUDAGraph, function: Callable[[], Tensor], device: torch.device, may_draw: bool
+    graph: torch.cuda.CUDAGraph, pool: Any, function: Callable[[], Tensor], device: torch.device, may_draw: bool
 ) -> Tensor:
-    pool = torch.cuda.graph_pool_handle()
     with _without_garbage_collection(), contextlib.ExitStack() as generator:
         if not _IS_CAPTURE_ISOLATED:
             generator.enter_context(_stand_in_generator(device))
