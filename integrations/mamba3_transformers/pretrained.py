@@ -67,6 +67,9 @@ class Mamba3PreTrainedModel(PreTrainedModel):
 
     def save_pretrained(self, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
         """As for any model. The configuration records the layers' activation of A, unless that is a guess."""
+        is_sharded = any(getattr(module, "head_group", None) is not None for module in self.modules())
+        if is_sharded and any(name.endswith(".head_shard") for name in kwargs.get("state_dict") or self.state_dict()):
+            raise ValueError("the model has only this rank's heads: pass state_dict=mamba3.gather_heads(model)")
         each = self._activations()
         if each and not (self.base_model._is_activation_guessed and set(each) == {m3.Mamba3.A_activation}):
             self.config.A_activation = each[0] if len(set(each)) == 1 else each

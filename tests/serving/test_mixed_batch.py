@@ -1,4 +1,4 @@
-"""`mix` and `Mamba3Mixer`: the layer between its projections, on decodes and prompts at once."""
+"""`mix_projected` and `Mamba3Mixer`: the layer between its projections, on decodes and prompts at once."""
 
 import math
 
@@ -58,7 +58,7 @@ def test_decodes_prompts_and_padding_in_one_call(target, rank, drafts):
         out_slots=indices(target, [8, 4, 5]),
     )
     before, out = batch.bits([1, 2, 3, 5, 6]), batch.u.new_full((len(batch.u), batch.layer.d_inner), math.nan)
-    assert batch.layer.mix(batch.projected, batch.pool, decodes, prompts, out=out) is out
+    assert batch.layer.mix_projected(batch.projected, batch.pool, decodes, prompts, out=out) is out
     for sequence, row in [(0, 0), (2, 7), (3, 8), (4, 4)]:
         batch.check(out, sequence, row, is_fresh=sequence == 4)
     assert not any(out.split(batch.lengths)[padding].any() for padding in (1, 5, 6))
@@ -69,13 +69,15 @@ def test_decodes_prompts_and_padding_in_one_call(target, rank, drafts):
 def test_either_half_may_be_absent(target):
     batch = Batch(target, [1, 4])
     before = batch.bits()
-    assert not batch.layer.mix(batch.projected, batch.pool).any()
-    assert batch.layer.mix(batch.projected[:0], batch.pool, m3.Decodes(indices(target, []))).shape[0] == 0
+    assert not batch.layer.mix_projected(batch.projected, batch.pool).any()
+    assert batch.layer.mix_projected(batch.projected[:0], batch.pool, m3.Decodes(indices(target, []))).shape[0] == 0
     assert_equal(batch.bits(), before)
-    y = batch.layer.mix(batch.projected, batch.pool, m3.Decodes(indices(target, [0])))
+    y = batch.layer.mix_projected(batch.projected, batch.pool, m3.Decodes(indices(target, [0])))
     batch.check(y, 0, 0)
     assert not y[1:].any()
-    y = batch.layer.mix(batch.projected, batch.pool, prompts=m3.Prompts(indices(target, [1, 5]), indices(target, [1])))
+    y = batch.layer.mix_projected(
+        batch.projected, batch.pool, prompts=m3.Prompts(indices(target, [1, 5]), indices(target, [1]))
+    )
     batch.check(y, 1, 1)
 
 
@@ -85,7 +87,7 @@ def test_a_padded_projection_and_an_out_inside_a_larger_buffer(target, margin):
     batch, decodes, prompts = simple_batch(target, nheads=3)
     projected = F.pad(batch.projected, (0, -batch.projected.shape[1] % 8), value=math.nan)
     buffer = batch.u.new_full((len(batch.u), batch.layer.d_inner + 2 * margin), 7)
-    y = batch.layer.mix(projected, batch.pool, decodes, prompts, out=buffer[:, margin:-margin])
+    y = batch.layer.mix_projected(projected, batch.pool, decodes, prompts, out=buffer[:, margin:-margin])
     for sequence in range(4):
         batch.check(y, sequence, sequence)
     assert (buffer[:, :margin] == 7).all() and (buffer[:, -margin:] == 7).all()
@@ -94,7 +96,7 @@ def test_a_padded_projection_and_an_out_inside_a_larger_buffer(target, margin):
 @on(CPU)
 def test_scan_dtype_leaves_out_in_float32(target):
     batch, decodes, prompts = simple_batch(target, scan_dtype=torch.bfloat16)
-    y = batch.layer.mix(batch.projected, batch.pool, decodes, prompts)
+    y = batch.layer.mix_projected(batch.projected, batch.pool, decodes, prompts)
     want = batch.layer(torch.cat([batch.pasts[3], batch.u[7:]])[None])[0, 3:]
     assert y.dtype == torch.float32 and torch.equal(y, y.bfloat16().float())
     assert_output(batch.layer.out_proj(y[7:]), want, torch.bfloat16)
@@ -104,7 +106,7 @@ def test_scan_dtype_leaves_out_in_float32(target):
 def test_compiled(target):
     batch, decodes, prompts = simple_batch(target)
     out = batch.u.new_full((len(batch.u), batch.layer.d_inner), math.nan)
-    compile_counting_graphs(batch.layer.mix)[0](batch.projected, batch.pool, decodes, prompts, out=out)
+    compile_counting_graphs(batch.layer.mix_projected)[0](batch.projected, batch.pool, decodes, prompts, out=out)
     for sequence in range(4):
         batch.check(out, sequence, sequence)
 
@@ -113,7 +115,7 @@ def test_compiled(target):
 def test_a_graph_is_replayed_with_other_slots_and_bounds(target):
     batch, decodes, prompts = simple_batch(target)
     idle = m3.Decodes(indices(target, [-1, -1])), m3.Prompts(indices(target, [0, 0, 1]), indices(target, [-1, -1]))
-    graph, y = capture(lambda: batch.layer.mix(batch.projected, batch.pool, *idle))
+    graph, y = capture(lambda: batch.layer.mix_projected(batch.projected, batch.pool, *idle))
     for captured, new in zip((idle[0].slots, *idle[1][:2]), (decodes.slots, *prompts[:2])):
         captured.copy_(new)
     graph.replay()
@@ -124,9 +126,9 @@ def test_a_graph_is_replayed_with_other_slots_and_bounds(target):
 @on(HOPPER)
 def test_nothing_is_copied(target):
     batch, decodes, prompts = simple_batch(target)
-    out = batch.layer.mix(batch.projected, batch.pool, decodes, prompts)
+    out = batch.layer.mix_projected(batch.projected, batch.pool, decodes, prompts)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        batch.layer.mix(batch.projected, batch.pool, decodes, prompts, out=out)
+        batch.layer.mix_projected(batch.projected, batch.pool, decodes, prompts, out=out)
     names = {event.name.partition("::")[2] for event in profile.events()}
     assert "layer_prefill" in names and not names & {"copy_", "cat", "zero_", "fill_"}
 
@@ -161,11 +163,11 @@ MISTAKES = {
 def test_mistakes_are_named_and_leave_the_pool_alone(target):
     batch, decodes, prompts = simple_batch(target)
     call = {"projected": batch.projected, "state": batch.pool, "decodes": decodes, "prompts": prompts}
-    call["out"] = batch.layer.mix(**call)  # the step now knows these shapes
+    call["out"] = batch.layer.mix_projected(**call)  # the step now knows these shapes
     before = batch.bits()
     for message, mistake in MISTAKES.items():
         with pytest.raises((TypeError, ValueError), match=message):
-            batch.layer.mix(**{**call, **mistake(call)})
+            batch.layer.mix_projected(**{**call, **mistake(call)})
         assert_equal(batch.bits(), before)
 
 

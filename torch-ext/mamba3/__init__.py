@@ -9,6 +9,7 @@ from ._layer.mixed_batch import Decodes, Prompts
 from ._layer.module import Mamba3
 from ._layer.parallel import set_context_group
 from ._layer.standalone import Mamba3Mixer
+from ._layer.tensor_parallel import gather_heads, shard_heads, sharded_gradient_norm
 from ._loss import linear_cross_entropy
 from ._mamba2 import mamba_chunk_scan_combined, mamba_chunk_scan_reference
 from ._mamba_ssm.alias import alias_mamba_ssm
@@ -78,6 +79,7 @@ __all__ = [
     "dispatch",
     "flush",
     "forward",
+    "gather_heads",
     "layer_norm",
     "layer_norm_fn",
     "layer_norm_reference",
@@ -101,6 +103,8 @@ __all__ = [
     "selective_state_update",
     "selective_state_update_reference",
     "set_context_group",
+    "shard_heads",
+    "sharded_gradient_norm",
     "step",
     "swiglu",
 ]

@@ -11,7 +11,7 @@ from .._core.checks import check_cu_seqlens, check_is_tensor, check_written
 from .._core.documents import find_documents
 from .._core.matvec import call_linear
 from .._scan.call import PrefillTargets, check_prefill_indices
-from .._scan.decode import MAX_DRAFT
+from .._scan.ring import MAX_DRAFT, Ring
 from .._state import State, allocate_state
 from . import training
 from .decode import mix_step
@@ -107,7 +107,7 @@ def step(
     out_slots: Optional[Tensor],
     seed: Optional[Tensor],
     cu_seqlens: Optional[Tensor] = None,
-    ring: Any = None,
+    ring: Optional[Ring] = None,
     positions: Optional[Tensor] = None,
 ) -> Tensor:
     _check_input(layer, u, allow_token=True)
@@ -116,9 +116,9 @@ def step(
     with torch.no_grad():
         projected, dtype = in_scan_dtype(layer, call_linear(layer.in_proj, u))
         mixer = mixer_of(layer, projected.dtype)
-        if cu_seqlens is not None or ring is not None or positions is not None:
-            raise NotImplementedError("mamba3: the step takes neither packed drafts nor a ring")
-        y = mix_step(projected, mixer, state, slots, out_slots, seed)
+        y = mix_step(
+            projected, mixer, state, slots, out_slots, seed, cu_seqlens=cu_seqlens, ring=ring, positions=positions
+        )
         return call_linear(layer.out_proj, y if y.dtype == dtype else y.to(dtype))
 
 

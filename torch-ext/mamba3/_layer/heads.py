@@ -6,17 +6,18 @@ read. Every rank holds the angles and the weights of the norms of B and C.
 
 import dataclasses
 import math
-from typing import Any, Optional
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .mixer import projection_widths
 
+INPUT_WEIGHT, OUTPUT_WEIGHT = "in_proj.weight", "out_proj.weight"
 _PER_HEAD = ("dt_bias", "B_bias", "C_bias", "D", "mimo_x", "mimo_z", "mimo_o")
-_PER_CHANNEL = {"norm.weight": 0, "out_proj.weight": 1}  # and the axis of the channels
+_PER_CHANNEL = {"norm.weight": 0, OUTPUT_WEIGHT: 1}  # and the axis of the channels
 _ON_EVERY_RANK = ("B_norm.weight", "C_norm.weight")
-INPUT_WEIGHT = "in_proj.weight"
+PARAMETERS = (INPUT_WEIGHT, *_PER_HEAD, *_ON_EVERY_RANK, *_PER_CHANNEL)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +38,9 @@ class HeadShard:
             raise ValueError(f"expected a number of ranks that divides the layer's {layer.nheads} heads, got {size}")
         sizes = layer.nheads, layer.headdim, layer.mimo_rank, layer.num_bc_heads, layer.d_state, layer.num_rope_angles
         return cls(rank, size, *sizes)
+
+    def all_ranks(self) -> list["HeadShard"]:
+        return [dataclasses.replace(self, rank=rank) for rank in range(self.size)]
 
     @property
     def heads(self) -> range:
@@ -62,13 +66,14 @@ class HeadShard:
             return sum(self._widths(self.nheads, self.ngroups))
         return self.nheads * (self.headdim if name in _PER_CHANNEL else 1)
 
-    def indices(self, name: str) -> Optional[tuple[int, Tensor]]:
-        """The axis along which a parameter is split and this rank's indices on it, or None if it is not split."""
-        if name in _ON_EVERY_RANK:
-            return None
-        if name != INPUT_WEIGHT and name not in _PER_HEAD and name not in _PER_CHANNEL:
-            known = ", ".join([INPUT_WEIGHT, *_PER_HEAD, *_ON_EVERY_RANK, *_PER_CHANNEL])
-            raise ValueError(f"name: expected one of {known}, got {name!r}")
+    @staticmethod
+    def is_split(name: str) -> bool:
+        if name not in PARAMETERS:
+            raise ValueError(f"name: expected one of {', '.join(PARAMETERS)}, got {name!r}")
+        return name not in _ON_EVERY_RANK
+
+    def indices(self, name: str) -> tuple[int, Tensor]:
+        """The axis along which a parameter is split, and this rank's indices on it."""
         every = torch.arange(self.whole_length(name), device="cpu")
         if name != INPUT_WEIGHT:
             return _PER_CHANNEL.get(name, 0), self._of_heads(every)
@@ -80,10 +85,9 @@ class HeadShard:
         return indices.view(self.size, -1)[self.rank]
 
     def take(self, name: str, whole: Tensor) -> Tensor:
-        found = self.indices(name)
-        if found is None:
+        if not self.is_split(name):
             return whole
-        axis, indices = found
+        axis, indices = self.indices(name)
         if whole.dim() <= axis or whole.shape[axis] != self.whole_length(name):
             length = self.whole_length(name)
             raise ValueError(f"{name}: expected the whole layer's {length} on axis {axis}, got {tuple(whole.shape)}")
@@ -91,20 +95,19 @@ class HeadShard:
 
     def join(self, name: str, parts: list[Tensor]) -> Tensor:
         """The whole parameter, from each rank's part in the order of the ranks."""
-        whole = parts[0]
-        for rank, part in enumerate(parts):
-            found = dataclasses.replace(self, rank=rank).indices(name)
-            if found is not None:
-                axis, indices = found
-                if rank == 0:
-                    whole = part.new_empty(*part.shape[:axis], self.whole_length(name), *part.shape[axis + 1 :])
-                whole.index_copy_(axis, indices.to(part.device), part)
+        if not self.is_split(name):
+            return parts[0]
+        axis, shape = self.indices(name)[0], list(parts[0].shape)
+        shape[axis] = self.whole_length(name)
+        whole = parts[0].new_empty(shape)
+        for shard, part in zip(self.all_ranks(), parts):
+            whole.index_copy_(axis, shard.indices(name)[1].to(part.device), part)
         return whole
 
     def cut(self, layer: Any) -> None:
         """Leave a whole layer with only this rank's heads."""
         for name, whole in list(layer.named_parameters()):
-            if name not in _ON_EVERY_RANK:
+            if self.is_split(name):
                 part = nn.Parameter(self.take(name, whole.detach()), whole.requires_grad)
                 vars(part).update(vars(whole))  # marks such as _no_weight_decay
                 owner, _, own_name = name.rpartition(".")

@@ -17,9 +17,11 @@ from .._core.checks import (
     check_written,
 )
 from .._core.internals import allow_in_exported_programs
+from .._core.matvec import call_linear
 from .._scan.call import PrefillTargets, check_prefill_indices
+from .._scan.ring import Ring
 from .decode import mix_step
-from .mixer import Mixer, check_mixer, in_scan_dtype, mixer_of
+from .mixer import Mixer, check_mixer, in_scan_dtype, mixer_of, project
 from .mixing import prepare
 
 
@@ -78,7 +80,7 @@ def mix(
     prompts: Optional[Prompts],
     out: Optional[Tensor],
     seed: Optional[Tensor],
-    ring: Any,
+    ring: Optional[Ring],
     positions: Optional[Tensor],
 ) -> Tensor:
     check_axes("projected", projected, "T, width")
@@ -113,19 +115,33 @@ def mix(
         return out if y is out else out.copy_(y)
 
 
+def advance(
+    layer: Any,
+    u: Tensor,
+    state: Sequence[Tensor],
+    decodes: Optional[Decodes],
+    prompts: Optional[Prompts],
+    *options: Any,
+) -> Tensor:
+    """The whole layer on u, (T, d_model). `options` are those of `mix` after `out`."""
+    projected = call_linear(layer.in_proj, u) if prompts is None else project(layer, u)
+    return call_linear(layer.out_proj, mix(layer, projected, state, decodes, prompts, None, *options))
+
+
 def _decode(
     projected: Tensor,
     mixer: Mixer,
     state: Sequence[Tensor],
     decodes: Decodes,
     seed: Optional[Tensor],
-    ring: Any,
+    ring: Optional[Ring],
     positions: Optional[Tensor],
     y: Tensor,
 ) -> None:
     slots, out_slots, cu_seqlens, _ = decodes
     batch = slots.shape[0] if cu_seqlens is None else 1
     drafts = batch, projected.shape[0] // max(batch, 1)
-    if cu_seqlens is not None or ring is not None or positions is not None:
-        raise NotImplementedError("mamba3: the step takes neither packed drafts nor a ring")
-    y.copy_(mix_step(projected.unflatten(0, drafts), mixer, state, slots, out_slots, seed).flatten(0, 1))
+    projected, y = projected.unflatten(0, drafts), y.unflatten(0, drafts)
+    mix_step(
+        projected, mixer, state, slots, out_slots, seed, cu_seqlens=cu_seqlens, ring=ring, positions=positions, out=y
+    )

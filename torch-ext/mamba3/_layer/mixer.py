@@ -52,10 +52,12 @@ def mixer_of(layer: Any, dtype: torch.dtype) -> Mixer:
 
     is_mimo, B_norm, C_norm = layer.is_mimo, layer.B_norm, layer.C_norm
     norm = layer.norm if layer.is_outproj_norm else None
+    group = getattr(layer, "head_group", None)
+    B_weight, C_weight = (B_norm.weight, C_norm.weight) if group is None else group.norm_weights(layer)
     return Mixer(
         dt_bias=usable(layer.dt_bias),
-        B_weight=usable(B_norm.weight),
-        C_weight=usable(C_norm.weight),
+        B_weight=usable(B_weight),
+        C_weight=usable(C_weight),
         B_bias=usable(layer.B_bias),
         C_bias=usable(layer.C_bias),
         D=usable(layer.D),
@@ -92,6 +94,8 @@ def project(layer: Any, u: Tensor) -> Tensor:
     padding = -width % ROW_ALIGNMENT
     if padding and kernels_serve(u) and is_plain_linear(linear) and linear.weight.shape[0] == width:
         return F.linear(u, F.pad(linear.weight, (0, 0, 0, padding)))
+    if padding and kernels_serve(u) and getattr(type(linear), "takes_padding", False):
+        return linear(u, padding)
     return linear(u)
 
 

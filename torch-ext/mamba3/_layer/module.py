@@ -13,6 +13,7 @@ from .._core.device import Device
 from .._core.initialisation import check_step_sizes, exempt_from_weight_decay, random_dt_bias
 from .._norm.modules import RMSNormGated
 from .._scan.call import PrefillTargets
+from .._scan.ring import Ring
 from .._state import State
 from . import calls, mixed_batch
 from .activation import RecordsActivation
@@ -32,6 +33,7 @@ class MixerModule(RecordsActivation):
 
     scan_dtype: Optional[torch.dtype] = None
     head_shard: Optional[HeadShard] = None
+    head_group: Any = None  # see shard_heads
 
     nheads: int
     headdim: int
@@ -90,7 +92,7 @@ class MixerModule(RecordsActivation):
             warn(_ignored("allocate_inference_cache", kwargs))
         return calls.allocate_cache(self, batch_size, device, dtype, ssm_dtype)
 
-    def mix(
+    def mix_projected(
         self,
         projected: Tensor,
         state: Sequence[Tensor],
@@ -99,7 +101,7 @@ class MixerModule(RecordsActivation):
         *,
         out: Optional[Tensor] = None,
         seed: Optional[Tensor] = None,
-        ring: Any = None,
+        ring: Optional[Ring] = None,
         positions: Optional[Tensor] = None,
     ) -> Tensor:
         """From `in_proj`'s output, (T, width), to `out_proj`'s input, (T, H * P), advancing the pool `state` in place.
@@ -284,7 +286,7 @@ class Mamba3(MixerModule):
         out_slots: Optional[Tensor] = None,
         seed: Optional[Tensor] = None,
         cu_seqlens: Optional[Tensor] = None,
-        ring: Any = None,
+        ring: Optional[Ring] = None,
         positions: Optional[Tensor] = None,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:

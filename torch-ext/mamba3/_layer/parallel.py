@@ -27,7 +27,18 @@ def set_context_group(module: nn.Module, group: dist.ProcessGroup | None) -> Non
     if others and group is not None:
         raise ValueError(f"module: it has layers that would see only this rank's slice: {', '.join(others)}")
     for layer in layers:
+        if getattr(layer, "head_group", None) is not None:
+            check_groups_cross(group, layer.head_group.ranks)
+    for layer in layers:
         layer.context_group = group
+
+
+def check_groups_cross(context_group: dist.ProcessGroup | None, head_group: dist.ProcessGroup) -> None:
+    """Ranks that share heads must have the same tokens, and ranks that share a sequence the same heads."""
+    if context_group is not None:
+        common = set(dist.get_process_group_ranks(context_group)) & set(dist.get_process_group_ranks(head_group))
+        if len(common) > 1:
+            raise ValueError(f"group: ranks {sorted(common)} would share both the heads and the sequence")
 
 
 def scan_across_ranks(

@@ -53,8 +53,8 @@ class Mamba3Mixer(MixerModule):
         prompts: Optional[Prompts] = None,
         **options: Any,
     ) -> Tensor:
-        """`mix`."""
-        return self.mix(projected, state, decodes, prompts, **options)
+        """`mix_projected`."""
+        return self.mix_projected(projected, state, decodes, prompts, **options)
 
     def shard_indices(self, name: str) -> Optional[tuple[int, Tensor]]:
         """The axis along which a parameter of `Mamba3` is split, and the indices that this rank holds, on the CPU.
@@ -62,7 +62,7 @@ class Mamba3Mixer(MixerModule):
         `name` is as in the layer's state dict, and may be "in_proj.weight" or "out_proj.weight". The result is None for
         a parameter that every rank holds whole.
         """
-        return self.head_shard.indices(name)
+        return self.head_shard.indices(name) if self.head_shard.is_split(name) else None
 
     def take_shard(self, name: str, whole: Tensor) -> Tensor:
         """This rank's part of the whole layer's parameter `name`, or of any tensor that has that axis in its place."""

@@ -11,6 +11,7 @@ from .._core.checks import FLOAT_DTYPES
 from .._core.device import Device
 from .._layer import activation
 from .._layer.module import Mamba3
+from .._layer.tensor_parallel import SHARD_KEY
 from . import files
 from .config import Config, read_config
 from .sources import Folder, Source
@@ -52,6 +53,11 @@ def save(model: Any, config: Config, blank: nn.Module, folder: Folder, state_dic
     layers = [module for module in model.modules() if isinstance(module, Mamba3)]
     names = [name for name, module in blank.named_modules() if isinstance(module, Mamba3)]
     given = unwrapped(state_dict, "state_dict")
+    if any(name.endswith(f".{SHARD_KEY}") for name in given):
+        raise ValueError(
+            "state_dict: it has only this rank's heads. Call `gather_heads(model)` on every rank, and give its result "
+            "to `save_pretrained` on one"
+        )
     weights = matched_weights(given, blank, config.tie_embeddings, "state_dict")
     metadata = {}
     if names and any(activation.is_known(layer) for layer in layers):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._core.checks import INDEX_DTYPES, check_axes, check_dtype
+from .._layer.tensor_parallel import prepare_to_generate
 from .decoder import decoder_for, device_of
 from .sampling import Sampler
 
@@ -65,7 +66,8 @@ def generate(
             raise ValueError("streamer: expected prompts of one length")
         streamer.put(torch.stack(prompts).cpu())
 
-    extras = extras._replace(cg=bool(extras.cg) and device.type == "cuda", teacher_outputs=teacher)
+    can_capture = prepare_to_generate(model, sampler.generator, device) and device.type == "cuda"
+    extras = extras._replace(cg=bool(extras.cg) and can_capture, teacher_outputs=teacher)
     start = time.perf_counter()
     new, counts, scores = continue_prompts(model, prompts, limits, sampler, extras)
     if streamer is not None:
