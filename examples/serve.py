@@ -1,130 +1,242 @@
-"""Continuous batching: requests join and leave a pool of states, prompts are prefilled in chunks, and one captured
-graph decodes whichever requests are running. Each request's output is then checked against a run of its own.
+"""Continuous batching on a whole model, greedily, with every request then checked against `generate`.
 
-A request brings its tokens' inputs with it, where a model would compute them from its last output.
+Requests join and leave a pool of states. An iteration is one pass over the weights, for the drafts of the running
+requests and as much of the waiting prompts as fits. Prompts that begin alike share their states, and a rejected draft
+is rolled back through the ring. On a card, an iteration without prompts is one CUDA graph.
 """
 
+import argparse
 import sys
-from collections import deque
-from dataclasses import dataclass, field
+from collections import Counter, OrderedDict, deque
+from dataclasses import dataclass
 from itertools import accumulate
-from typing import Callable
+from typing import Any, Callable, Optional
 
 import torch
-from demo import D_STATE, DEVICE, DTYPE, HEADDIM, NUM_ANGLES, ON_GPU, TOKEN_AXIS, Call, m3, random_call
+from demo import DEVICE, ON_GPU, m3
 from torch import Tensor
 
-NHEADS, RANK = 8, 4
-SLOTS = 4  # rows of the pool, and of the decode batch
-PREFILL_BUDGET = 96  # prompt tokens per iteration
-TOLERANCE = 5e-3
+DRAFT = 4  # tokens in a step: the last one drawn, and up to three guesses
 
 
 @dataclass
 class Request:
-    inputs: Call  # a batch of one: the prompt, then the tokens to decode
-    prompt: int
-    slot: int = -1
-    done: int = 0
-    outputs: list[Tensor] = field(default_factory=list)
+    tokens: list[int]  # the prompt, and then what is generated
+    new_tokens: int
+    slot: int = -1  # its own row of the pool
+    row: int = -1  # where its state is: in its slot or, during the prompt, in the prefix cache
+    done: int = 0  # tokens that the state has taken in
 
-    def next_tokens(self, count: int) -> Call:
-        return {name: x.narrow(TOKEN_AXIS[name], self.done, count) for name, x in self.inputs.items()}
+    def __post_init__(self) -> None:
+        self.prompt = len(self.tokens)
+        if self.prompt == 0:
+            raise ValueError("a request needs a prompt")
 
-    def receive(self, y: Tensor) -> None:
-        self.outputs.append(y.clone())
-        self.done += y.shape[1]
+    def remaining(self) -> int:
+        return self.prompt + self.new_tokens - len(self.tokens)
+
+    def draft(self) -> list[int]:
+        """Guess that the last token is followed by what followed it the time before."""
+        *earlier, last = self.tokens
+        start = next((index + 1 for index in reversed(range(len(earlier))) if earlier[index] == last), len(self.tokens))
+        return [last, *self.tokens[start : start + min(DRAFT, self.remaining()) - 1]]
 
 
-def split(call: Call) -> tuple[Call, Call]:
-    """The inputs that belong to tokens, and the layer's parameters."""
-    call = {name: x.to(DEVICE) for name, x in call.items()}
-    return {name: call.pop(name) for name in TOKEN_AXIS}, call
+class PrefixCache:
+    """Rows of the pool that hold the state after some prefix. The least recently used gives way."""
+
+    def __init__(self, rows: range, block: int) -> None:
+        self.block = block
+        self.prefixes: OrderedDict[int, tuple[int, ...]] = OrderedDict.fromkeys(rows, ())
+
+    def find(self, prompt: list[int]) -> tuple[int, int]:
+        """The length and the row of the longest prefix that leaves a token to get logits from."""
+        fits = [(len(x), row) for row, x in self.prefixes.items() if x and x == tuple(prompt[:-1][: len(x)])]
+        length, row = max(fits, default=(0, -1))
+        if length:
+            self.prefixes.move_to_end(row)
+        return length, row
+
+    def take_row(self, in_use: set[int]) -> Optional[int]:
+        row = next((row for row in self.prefixes if row not in in_use), None)
+        if row is not None:
+            self.prefixes[row] = ()  # until the state is there
+            self.prefixes.move_to_end(row)
+        return row
 
 
-def captured(work: Callable[[], object]) -> Callable[[], object]:
-    if not ON_GPU:
-        return work
-    work()  # loads the kernel, which a capture may not do
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        work()
-    return graph.replay
+@dataclass
+class Chunk:
+    request: Request
+    end: int
+    out_row: int
 
 
 class Server:
-    def __init__(self) -> None:
-        self.batch, self.parameters = split(random_call(SLOTS, 1, NHEADS, RANK))
-        sizes = {"nheads": NHEADS, "headdim": HEADDIM, "d_state": D_STATE, "num_angles": NUM_ANGLES}
-        self.pool = m3.allocate_state(SLOTS, **sizes, mimo_rank=RANK, dtype=DTYPE, device=DEVICE)
-        self.slots = torch.full((SLOTS,), -1, dtype=torch.int32, device=DEVICE)
-        self.y = torch.empty_like(self.batch["v"])
-        self.replay = captured(
-            lambda: m3.step(**self.batch, **self.parameters, state=self.pool, slots=self.slots, out=self.y)
+    def __init__(self, model: Any, slots: int = 4, cached: int = 4, budget: int = 96, block: int = 32) -> None:
+        """`cached` prefixes are kept, of multiples of `block` tokens. An iteration takes `budget` tokens of prompts."""
+        self.model, self.slots, self.budget, self.device = model, slots, budget, model.lm_head.weight.device
+        self.cache = model.allocate_inference_cache(slots + cached)
+        self.ring = model.allocate_ring(self.cache, draft=DRAFT)
+        self.prefixes = PrefixCache(range(slots, slots + cached), block)
+        self.counts: Counter[str] = Counter()
+        self.inputs = torch.tensor(self.decode_inputs([], []), device=self.device)
+        self.decode = captured(self.step) if self.device.type == "cuda" else self.step
+
+    def decode_inputs(self, requests: list[Request], drafts: list[list[int]]) -> list[int]:
+        """All that a step reads, at fixed sizes and end to end, so that one copy brings it to the device."""
+        spare, tokens = self.slots - len(requests), [token for draft in drafts for token in draft]
+        return [
+            *tokens,
+            *[0] * (self.slots * DRAFT - len(tokens)),
+            *accumulate([0, *map(len, drafts), *[0] * spare]),
+            *[request.slot for request in requests],
+            *[-1] * spare,
+            *[request.done - request.prompt for request in requests],
+            *[0] * spare,
+        ]
+
+    def decode_tensors(self) -> tuple[Tensor, ...]:
+        return self.inputs.split([self.slots * DRAFT, self.slots + 1, self.slots, self.slots])
+
+    def best(self, logits: Tensor) -> Tensor:
+        return logits[:, : self.model.config.vocab_size].argmax(1)
+
+    def step(self) -> Tensor:
+        tokens, bounds, slots, positions = self.decode_tensors()
+        return self.best(
+            self.model.step(tokens, self.cache, slots, cu_seqlens=bounds, ring=self.ring, positions=positions)
         )
 
-    def prefill(self, requests: list[Request]) -> None:
-        """Pack as much of the prompts as the budget allows. A freed slot needs no clearing: `has_state` sees to it."""
-        counts: list[int] = []
-        for request in requests:
-            counts.append(min(request.prompt - request.done, PREFILL_BUDGET - sum(counts)))
-        chunks = [request.next_tokens(count) for request, count in zip(requests, counts)]
-        y = m3.prefill(
-            **{name: torch.cat([chunk[name] for chunk in chunks], axis) for name, axis in TOKEN_AXIS.items()},
-            **self.parameters,
-            state=self.pool,
-            slots=torch.tensor([request.slot for request in requests], device=DEVICE),
-            has_state=torch.tensor([request.done > 0 for request in requests], device=DEVICE),
-            cu_seqlens=torch.tensor([0, *accumulate(counts)], device=DEVICE),
+    def step_and_prefill(self, chunks: list[Chunk], drafted: int) -> tuple[Tensor, Tensor]:
+        def tensor(values: list[Any]) -> Tensor:
+            return torch.tensor(values, device=self.device)
+
+        pieces = [chunk.request.tokens[chunk.request.done : chunk.end] for chunk in chunks]
+        prompts = m3.Prompts(
+            cu_seqlens=tensor([0, *accumulate(map(len, pieces))]),
+            slots=tensor([chunk.request.row for chunk in chunks]),
+            has_state=tensor([chunk.request.done > 0 for chunk in chunks]),  # so a freed slot needs no clearing
+            out_slots=tensor([chunk.out_row for chunk in chunks]),
         )
-        for request, piece in zip(requests, y.split(counts, 1)):
-            request.receive(piece)
+        tokens, bounds, slots, positions = self.decode_tensors()
+        tokens = torch.cat([tokens[:drafted], tensor([token for piece in pieces for token in piece])])
+        decodes = m3.Decodes(slots, cu_seqlens=bounds, tokens=drafted)
+        logits = self.model.advance(tokens, self.cache, decodes, prompts, ring=self.ring, positions=positions)
+        return self.best(logits[0]), self.best(logits[1])
 
-    def decode(self, requests: list[Request]) -> None:
-        """Fill in the graph's buffers. Rows that are left over become padding, whatever they hold."""
-        self.slots.copy_(torch.tensor([request.slot for request in requests] + [-1] * (SLOTS - len(requests))))
-        for row, request in enumerate(requests):
-            for name, x in request.next_tokens(1).items():
-                self.batch[name][row] = x[0]
-        self.replay()
-        for request, y in zip(requests, self.y):
-            request.receive(y[None])
+    def plan_chunks(self, prompting: list[Request]) -> list[Chunk]:
+        """A chunk that ends with a block stores its state in the prefix cache, and the next one reads it there."""
+        chunks, left, block = [], self.budget, self.prefixes.block
+        for request in prompting:
+            length, row = self.prefixes.find(request.tokens)
+            if length > request.done:
+                self.counts["prompt tokens from the cache"] += length - request.done
+                request.done, request.row = length, row
+        in_use = {request.row for request in prompting}
+        for request in prompting:
+            if left == 0:
+                break
+            end = min(request.prompt, request.done + left)
+            aligned = min(end, request.prompt - 1) // block * block
+            row = self.prefixes.take_row(in_use) if aligned > request.done else None
+            chunks.append(Chunk(request, end, request.slot) if row is None else Chunk(request, aligned, row))
+            in_use.add(chunks[-1].out_row)
+            left -= chunks[-1].end - request.done
+        return chunks
 
-    def serve(self, requests: list[Request]) -> int:
-        """Returns the number of iterations."""
-        waiting, iterations = deque(requests), 0
+    def iterate(self, running: list[Request]) -> None:
+        decoding = [request for request in running if request.done >= request.prompt]
+        drafts = [request.draft() for request in decoding]
+        chunks = self.plan_chunks([request for request in running if request.done < request.prompt])
+        self.inputs.copy_(torch.tensor(self.decode_inputs(decoding, drafts)))
+        self.counts["mixed iterations" if chunks and decoding else "other iterations"] += 1
+        if chunks:
+            after_drafts, after_chunks = self.step_and_prefill(chunks, sum(map(len, drafts)))
+            for chunk, token in zip(chunks, after_chunks.tolist()):
+                self.finish_chunk(chunk, token)
+        else:
+            after_drafts = self.decode()
+        best = iter(after_drafts.tolist())
+        for request, draft in zip(decoding, drafts):
+            self.verify(request, draft[1:], [next(best) for _ in draft])
+
+    def finish_chunk(self, chunk: Chunk, token: int) -> None:
+        request = chunk.request
+        request.done, request.row = chunk.end, chunk.out_row
+        if request.row != request.slot:
+            self.prefixes.prefixes[request.row] = tuple(request.tokens[: request.done])
+        if request.done == request.prompt:
+            request.tokens.append(token)
+
+    def verify(self, request: Request, guesses: list[int], best: list[int]) -> None:
+        """The ring forgets the tokens that `done` does not count."""
+        right = next((index for index, guess in enumerate(guesses) if guess != best[index]), len(guesses))
+        request.tokens += best[: right + 1]
+        request.done += right + 1
+        self.counts.update({"guesses accepted": right, "guesses rejected": len(guesses) - right})
+
+    def serve(self, requests: list[Request]) -> None:
+        waiting = deque(request for request in requests if request.remaining() > 0)
         running: list[Request] = []
         while waiting or running:
-            for slot in set(range(SLOTS)) - {request.slot for request in running}:
-                if waiting:
-                    running.append(waiting.popleft())
-                    running[-1].slot = slot
-            prompting = [request for request in running if request.done < request.prompt]
-            decoding = [request for request in running if request.done >= request.prompt]
-            if prompting:
-                self.prefill(prompting)
-            if decoding:
-                self.decode(decoding)
-            running = [request for request in running if request.done < request.inputs["v"].shape[1]]
-            iterations += 1
-        return iterations
+            for slot in sorted(set(range(self.slots)) - {request.slot for request in running})[: len(waiting)]:
+                running.append(waiting.popleft())
+                running[-1].slot = running[-1].row = slot
+            self.iterate(running)
+            running = [request for request in running if request.remaining() > 0]
+
+
+def captured(work: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    work()  # loads the kernels, which a capture may not do
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = work()
+
+    def replay() -> Tensor:
+        graph.replay()
+        return result
+
+    return replay
+
+
+def shortfall(model: Any, request: Request) -> float:
+    """How far below `generate`'s best logit any served token lies, in standard deviations. Rounding can flip a tie."""
+    tokens = torch.tensor([request.tokens])
+    options = {"teacher_outputs": tokens, "return_dict_in_generate": True, "output_scores": True}
+    scores = torch.cat(model.generate(tokens[:, : request.prompt], tokens.shape[1], **options).scores).float().cpu()
+    return ((scores.amax(1) - scores.gather(1, tokens[:, request.prompt :].T)[:, 0]) / scores.std(1)).max().item()
+
+
+def random_requests(vocab_size: int) -> list[Request]:
+    """Most begin with some of one system prompt."""
+    system = torch.randint(vocab_size, (100,)).tolist()
+    lengths = [(100, 50, 6), (0, 7, 24), (70, 3, 3), (0, 1, 12), (100, 90, 5), (40, 9, 14), (96, 0, 1), (100, 4, 9)]
+    return [Request(system[:shared] + torch.randint(vocab_size, (own,)).tolist(), new) for shared, own, new in lengths]
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "checkpoint", nargs="?", help="a folder or a Hub id; by default, a small model with random weights"
+    )
+    checkpoint = parser.parse_args().checkpoint
     torch.manual_seed(0)
-    lengths = [(150, 6), (7, 20), (64, 3), (1, 9), (201, 5), (33, 12), (96, 1), (18, 7)]
-    requests = [Request(split(random_call(1, prompt + new, NHEADS, RANK))[0], prompt) for prompt, new in lengths]
-    server = Server()
-    print(f"Served {len(requests)} requests from {SLOTS} slots in {server.serve(requests)} iterations on {DEVICE}.")
-
-    errors = []
-    for request, (prompt, new) in zip(requests, lengths):
-        got, want = torch.cat(request.outputs, 1), m3.reference(**request.inputs, **server.parameters)
-        pairs = zip(got.split([prompt, new], 1), want.split([prompt, new], 1))
-        errors += [((ours - exact).norm() / exact.norm()).item() for ours, exact in pairs]
-        print(f"  slot {request.slot}: {prompt:3} prefilled, error {errors[-2]:.1e}; {new:2} decoded, {errors[-1]:.1e}")
-    if not all(error <= TOLERANCE for error in errors):
-        sys.exit(f"An error is above {TOLERANCE}.")
+    dtype, tolerance = (torch.bfloat16, 0.1) if ON_GPU else (torch.float32, 1e-3)
+    if checkpoint is None:
+        sizes = {"d_model": 64, "d_intermediate": 128, "n_layer": 2, "vocab_size": 8, "tie_embeddings": False}
+        model = m3.Mamba3LM({**sizes, "ssm_cfg": {"layer": "Mamba3", "d_state": 64}}, device=DEVICE, dtype=dtype)
+    else:
+        model = m3.Mamba3LM.from_pretrained(checkpoint, DEVICE, dtype)
+    requests, server = random_requests(model.config.vocab_size), Server(model)
+    server.serve(requests)
+    print(f"Served {len(requests)} requests from {server.slots} slots on {DEVICE}:")
+    for name, count in sorted(server.counts.items()):
+        print(f"{count:6} {name}")
+    shortfalls = [shortfall(model, request) for request in requests]
+    if not all(each <= tolerance for each in shortfalls):
+        sys.exit(f"Some tokens are not those of `generate`: their logits fall short by {shortfalls}.")
+    print("Every token is one that `generate` ranks first, up to rounding.")
 
 
 if __name__ == "__main__":

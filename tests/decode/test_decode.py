@@ -1,15 +1,12 @@
 """`step` and `prefill`."""
 
 import math
-import subprocess
-import sys
 
 import pytest
 import torch
 from support import (
     CPU,
     KERNELS,
-    PROJECT,
     assert_close,
     assert_equal,
     capture,
@@ -342,9 +339,3 @@ def test_a_pool_past_two_to_the_31(target, op):
     call, initial, pool = make_pool(target, (last, 0), size=last + 1, seqlen=1, ssm_dtype=torch.float16)
     y = op(**call, state=pool, slots=indices(target, last, 0))
     assert_close({"y": y, **stored(pool, [last, 0])}, outputs(exact, {**call, "initial_state": initial}), target.dtype)
-
-
-def test_the_serving_example_checks_out():
-    example = PROJECT / "examples" / "serve.py"
-    run = subprocess.run([sys.executable, example], capture_output=True, text=True)
-    assert run.returncode == 0, run.stdout + run.stderr

@@ -9,7 +9,10 @@ from torch import Tensor, nn
 from .._core.checks import FLOAT_DTYPES, check_dtype, check_range
 from .._core.device import Device
 from .._core.internals import allow_in_exported_programs
-from . import checkpoint, files, initialisation
+from .._layer import mixed_batch
+from .._scan.call import PrefillTargets
+from .._scan.ring import Ring
+from . import checkpoint, files, initialisation, pool
 from .batch import context_group_of, read_batch
 from .blocks import Backbone, make_backbone
 from .config import read_config
@@ -193,6 +196,75 @@ class Mamba3LM(LanguageModel):
         """Write a folder that this class and the official one load. A sharded model needs its full `state_dict`."""
         weights = self.state_dict() if state_dict is None else state_dict
         checkpoint.save(self, self.config, Mamba3LM(self.config, device="meta"), save_directory, weights)
+
+    def prefill(
+        self,
+        input_ids: Tensor,
+        cache: pool.Cache,
+        slots: Optional[Tensor] = None,
+        has_state: Optional[Tensor] = None,
+        cu_seqlens: Optional[Tensor] = None,
+        *,
+        out_slots: Optional[Tensor] = None,
+    ) -> Tensor:
+        """Run prompts on rows of `cache`, a pool from `allocate_inference_cache`, as `mamba3.prefill` does.
+
+        `input_ids` is (n, S), or (T,) or (1, T) with `cu_seqlens`. Returns the logits after each sequence, (n, V).
+        """
+        return pool.prefill(self, input_ids, cache, cu_seqlens, PrefillTargets(slots, has_state, out_slots))
+
+    def step(
+        self,
+        input_ids: Tensor,
+        cache: pool.Cache,
+        slots: Optional[Tensor] = None,
+        *,
+        out_slots: Optional[Tensor] = None,
+        cu_seqlens: Optional[Tensor] = None,
+        seed: Optional[Tensor] = None,
+        ring: Optional[pool.Cache] = None,
+        positions: Optional[Tensor] = None,
+    ) -> Tensor:
+        """Decode on rows of `cache`, as `mamba3.step` does, and return the logits after every token.
+
+        `input_ids` is (B,), or (B, S) for drafts, or (T,) or (1, T) for packed ones. The logits add an axis of V.
+        Each layer makes a seed of its own from `seed`.
+        """
+        return pool.step(self, input_ids, cache, slots, out_slots, cu_seqlens, seed, ring, positions)
+
+    def advance(
+        self,
+        input_ids: Tensor,
+        cache: pool.Cache,
+        decodes: Optional[mixed_batch.Decodes] = None,
+        prompts: Optional[mixed_batch.Prompts] = None,
+        *,
+        seed: Optional[Tensor] = None,
+        ring: Optional[pool.Cache] = None,
+        positions: Optional[Tensor] = None,
+    ) -> tuple[Tensor, Tensor]:
+        """`step` and `prefill` in one pass over the weights. `input_ids`, (T,), has the decodes and then the prompts.
+
+        Returns the logits after each token of the decodes, and those after each prompt.
+        """
+        return pool.advance(self, input_ids, cache, decodes, prompts, seed, ring, positions)
+
+    def allocate_ring(self, cache: pool.Cache, window: int = 8, draft: int = 1) -> dict[int, Ring]:
+        """`mamba3.allocate_ring` for each layer, as the `ring` of `step` and `advance`."""
+        return pool.allocate_rings(self, cache, window, draft)
+
+    def flush(
+        self,
+        cache: pool.Cache,
+        ring: pool.Cache,
+        slots: Optional[Tensor] = None,
+        *,
+        positions: Tensor,
+        out_slots: Optional[Tensor] = None,
+        seed: Optional[Tensor] = None,
+    ) -> None:
+        """`mamba3.flush` for each layer."""
+        pool.flush(self, cache, ring, slots, positions, out_slots, seed)
 
     def generate(
         self,

@@ -1,0 +1,168 @@
+"""The language model on a pool of states: `prefill`, `step`, and `advance` for a batch that has both."""
+
+from collections.abc import Mapping
+from typing import Any, Optional
+
+import torch
+from torch import Tensor
+
+from .._core.checks import INDEX_DTYPES, check_axes, check_cu_seqlens, check_tensor
+from .._core.documents import take_rows
+from .._core.matvec import call_linear
+from .._layer import calls, mixed_batch
+from .._layer.calls import PoolCall
+from .._layer.mixed_batch import Decodes, Prompts, count_decode_tokens
+from .._layer.mixer import mixer_of
+from .._layer.module import Mamba3
+from .._scan.call import PrefillTargets
+from .._scan.flush import flush as flush_rows
+from .._scan.ring import MAX_DRAFT, Ring, allocate_ring, check_is_ring, check_pool
+
+Cache = Mapping[int, Any]  # by layer_idx
+
+
+@torch.no_grad()
+def prefill(
+    model: Any, input_ids: Tensor, cache: Cache, cu_seqlens: Optional[Tensor], targets: PrefillTargets
+) -> Tensor:
+    layers_of(model, cache)
+    tokens = _rows_of(model, input_ids, cu_seqlens)
+    if cu_seqlens is None and input_ids.dim() == 1:
+        raise ValueError(f"input_ids: expected shape (B, S), or (T,) with `cu_seqlens`, got {tuple(input_ids.shape)}")
+    if cu_seqlens is None and input_ids.shape[1] == 0:
+        raise ValueError("input_ids: expected at least one token in each row")
+
+    def run(layer: Any, u: Tensor) -> Tensor:
+        return calls.prefill(layer, u, None, cu_seqlens, cache[layer.layer_idx], targets)
+
+    hidden = model.backbone(tokens, PoolCall(run))
+    return call_linear(model.lm_head, hidden[:, -1] if cu_seqlens is None else _last_tokens(hidden[0], cu_seqlens))
+
+
+@torch.no_grad()
+def step(
+    model: Any,
+    input_ids: Tensor,
+    cache: Cache,
+    slots: Optional[Tensor],
+    out_slots: Optional[Tensor],
+    cu_seqlens: Optional[Tensor],
+    seed: Optional[Tensor],
+    ring: Optional[Cache],
+    positions: Optional[Tensor],
+) -> Tensor:
+    layers = layers_of(model, cache, ring)
+    tokens, seeds = _rows_of(model, input_ids, cu_seqlens), seeds_by_layer(seed, layers)
+    if cu_seqlens is None and tokens.shape[1] > MAX_DRAFT:
+        raise ValueError(f"input_ids: expected at most {MAX_DRAFT} tokens, got {tokens.shape[1]}; `prefill` takes more")
+
+    def run(layer: Any, u: Tensor) -> Tensor:
+        index = layer.layer_idx
+        own_ring = None if ring is None else ring[index]
+        return calls.step(layer, u, cache[index], slots, out_slots, seeds[index], cu_seqlens, own_ring, positions)
+
+    logits = call_linear(model.lm_head, model.backbone(tokens, PoolCall(run)))
+    return logits.view(*input_ids.shape, logits.shape[-1])
+
+
+@torch.no_grad()
+def advance(
+    model: Any,
+    input_ids: Tensor,
+    cache: Cache,
+    decodes: Optional[Decodes],
+    prompts: Optional[Prompts],
+    seed: Optional[Tensor],
+    ring: Optional[Cache],
+    positions: Optional[Tensor],
+) -> tuple[Tensor, Tensor]:
+    layers = layers_of(model, cache, ring)
+    check_axes("input_ids", input_ids, "T")
+    _check_tokens(model, input_ids)
+    count, seeds = count_decode_tokens(decodes, prompts, len(input_ids), input_ids.device), seeds_by_layer(seed, layers)
+
+    def run(layer: Any, u: Tensor) -> Tensor:
+        index = layer.layer_idx
+        own_ring = None if ring is None else ring[index]
+        return mixed_batch.advance(layer, u[0], cache[index], decodes, prompts, seeds[index], own_ring, positions)[None]
+
+    hidden = model.backbone(input_ids[None], PoolCall(run))[0]
+    wanted = hidden[:count]
+    if prompts is not None:
+        wanted = torch.cat([wanted, _last_tokens(hidden[count:], prompts.cu_seqlens)])
+    logits = call_linear(model.lm_head, wanted)
+    return logits[:count], logits[count:]
+
+
+def allocate_rings(model: Any, cache: Cache, window: int, draft: int) -> dict[int, Ring]:
+    rings = {}
+    for layer in layers_of(model, cache):
+        dtype = check_pool(cache[layer.layer_idx], None)[1].dtype
+        dtype = layer.scan_dtype if dtype == torch.float32 and layer.scan_dtype is not None else dtype
+        rings[layer.layer_idx] = allocate_ring(cache[layer.layer_idx], window, draft, dtype=dtype)
+    return rings
+
+
+@torch.no_grad()
+def flush(
+    model: Any,
+    cache: Cache,
+    ring: Cache,
+    slots: Optional[Tensor],
+    positions: Tensor,
+    out_slots: Optional[Tensor],
+    seed: Optional[Tensor],
+) -> None:
+    layers = layers_of(model, cache, ring)
+    seeds = seeds_by_layer(seed, layers)
+    for layer in layers:
+        index = layer.layer_idx
+        check_is_ring(ring[index])
+        options: dict[str, Any] = {"mimo_v": mixer_of(layer, ring[index].dtype).mimo_x, "seed": seeds[index]}
+        path = "torch" if layer.path == "torch" else None
+        flush_rows(cache[index], ring[index], slots, positions=positions, out_slots=out_slots, path=path, **options)
+
+
+def layers_of(model: Any, cache: Cache, ring: Optional[Cache] = None) -> list[Any]:
+    """Checked before any layer runs, so that a refusal does not leave some layers a token ahead of the others."""
+    layers = [block.mixer for block in model.backbone.layers]
+    others = sorted({type(layer).__name__ for layer in layers if not isinstance(layer, Mamba3)})
+    if others:
+        raise ValueError(f"a pool serves only Mamba3 layers, and the model has {', '.join(others)}; use `generate`")
+    for name, each in {"cache": cache, **({} if ring is None else {"ring": ring})}.items():
+        if not isinstance(each, Mapping):
+            raise TypeError(f"{name}: expected a dictionary with an entry for each layer, got {type(each).__name__}")
+        missing = [layer.layer_idx for layer in layers if layer.layer_idx not in each]
+        if missing:
+            raise ValueError(f"{name}: expected an entry for each layer, and layer {missing[0]} has none")
+    return layers
+
+
+def seeds_by_layer(seed: Optional[Tensor], layers: list[Any]) -> dict[int, Optional[Tensor]]:
+    """Layers that shared their noise would round alike."""
+    indices = [layer.layer_idx for layer in layers]
+    if seed is None:
+        return dict.fromkeys(indices)
+    check_tensor("seed", seed, INDEX_DTYPES, layers[0].D.device)
+    offsets = torch.arange(len(layers), device=seed.device).view(-1, *[1] * seed.dim())
+    return dict(zip(indices, offsets.add(seed, alpha=len(layers)).unbind()))
+
+
+def _check_tokens(model: Any, input_ids: Tensor) -> None:
+    check_tensor("input_ids", input_ids, INDEX_DTYPES, model.backbone.layers[0].mixer.D.device)
+
+
+def _rows_of(model: Any, input_ids: Tensor, cu_seqlens: Optional[Tensor]) -> Tensor:
+    """As (B, S). One axis is that of the sequences, or that of the tokens if they are packed."""
+    check_axes("input_ids", input_ids, "B", "B, S")
+    _check_tokens(model, input_ids)
+    rows = input_ids if input_ids.dim() == 2 else input_ids.unsqueeze(1 if cu_seqlens is None else 0)
+    if cu_seqlens is not None:
+        check_cu_seqlens(cu_seqlens, rows.shape[0], rows.device)
+    return rows
+
+
+def _last_tokens(hidden: Tensor, cu_seqlens: Tensor) -> Tensor:
+    """Zeros for an empty sequence, where its neighbour's token would show."""
+    bounds = cu_seqlens.clamp(0, hidden.shape[0])
+    return take_rows(hidden, bounds[1:] - 1, bounds[1:] > bounds[:-1])
