@@ -20,6 +20,11 @@
   "Tensor[] tensors, int present, Tensor? cu_seqlens, str path, bool tf32, bool interleaved, " \
   "bool squash_angles, float norm_eps, bool keep_ranks"
 
+#define FORWARD_CHOICES "bool return_state, bool batch_invariant=False, int checkpoint_bytes=0"
+
+#define BACKWARD_INPUTS \
+  "int wanted, Tensor dy, Tensor? dangle, Tensor? dssm, Tensor? dk, Tensor? dv, Tensor? checkpoints=None"
+
 #define PREFILL_TARGETS                                                                              \
   "Tensor(a!) angle, Tensor(b!) ssm, Tensor(c!) k, Tensor(d!) v, Tensor? slots, Tensor? has_state, " \
   "Tensor? out_slots=None, Tensor(e!)? y=None"
@@ -51,15 +56,17 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, m) {
       "plan(str op, int batch, int seqlen, int? sequences, int nheads, int ngroups, int headdim, int d_state, "
       "int num_angles, int mimo_rank, str dtype, int major, int minor, int sm_count, str? path) "
       "-> (str, int, int, int, int, str)");
+  m.def(
+      "plan_checkpoints(int batch, int seqlen, int? sequences, int nheads, int headdim, int d_state, int mimo_rank, "
+      "str dtype, int major, int minor, int sm_count, str path) -> int");
   m.def("has_cuda_kernels() -> bool");
   m.def("portable_step(" STEP_ARGUMENTS ") -> ()");
   m.def("repeat_step(" STEP_ARGUMENTS ") -> bool");
   m.def("layer_step(" LAYER_STEP_ARGUMENTS ") -> ()");
   m.def("repeat_layer_step(" LAYER_STEP_ARGUMENTS ") -> bool");
-  m.def("scan_forward(" SCAN_ARGUMENTS ", bool return_state) -> Tensor[]");
-  m.def("scan_backward(" SCAN_ARGUMENTS
-        ", int wanted, Tensor dy, Tensor? dangle, Tensor? dssm, Tensor? dk, Tensor? dv) -> Tensor[]");
-  m.def("scan_prefill(" SCAN_ARGUMENTS ", " PREFILL_TARGETS ") -> Tensor");
+  m.def("scan_forward(" SCAN_ARGUMENTS ", " FORWARD_CHOICES ") -> Tensor[]");
+  m.def("scan_backward(" SCAN_ARGUMENTS ", " BACKWARD_INPUTS ") -> Tensor[]");
+  m.def("scan_prefill(" SCAN_ARGUMENTS ", " PREFILL_TARGETS ", bool batch_invariant=False) -> Tensor");
   m.def("selective_forward(" SELECTIVE_ARGUMENTS ", bool keep_checkpoints, " SELECTIVE_DOCUMENTS
         ") -> (Tensor, Tensor, Tensor)");
   m.def("selective_backward(" SELECTIVE_ARGUMENTS ", Tensor checkpoints, Tensor dy, Tensor? dlast, " SELECTIVE_DOCUMENTS
@@ -71,10 +78,9 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, m) {
   m.def(
       "discretize_backward(Tensor dstep, Tensor dadt, Tensor dt, Tensor A, Tensor? bias, bool softplus, float low, "
       "float high) -> Tensor[]");
-  m.def("layer_forward(" LAYER_ARGUMENTS ", bool return_state) -> Tensor[]");
-  m.def("layer_backward(" LAYER_ARGUMENTS
-        ", int wanted, Tensor dy, Tensor? dangle, Tensor? dssm, Tensor? dk, Tensor? dv) -> Tensor[]");
-  m.def("layer_prefill(" LAYER_ARGUMENTS ", " PREFILL_TARGETS ") -> Tensor");
+  m.def("layer_forward(" LAYER_ARGUMENTS ", " FORWARD_CHOICES ") -> Tensor[]");
+  m.def("layer_backward(" LAYER_ARGUMENTS ", " BACKWARD_INPUTS ") -> Tensor[]");
+  m.def("layer_prefill(" LAYER_ARGUMENTS ", " PREFILL_TARGETS ", bool batch_invariant=False) -> Tensor");
   m.def("matvec(Tensor x, Tensor weight, bool is_gated) -> Tensor");
   m.def("swiglu(Tensor x) -> Tensor");
   m.def("swiglu_backward(Tensor dy, Tensor x) -> Tensor");
@@ -134,6 +140,7 @@ STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, m) {
 // These take no tensors, so no backend's key would be chosen.
 STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CompositeExplicitAutograd, m) {
   m.impl("plan", TORCH_BOX(&mamba3::bindings::plan));
+  m.impl("plan_checkpoints", TORCH_BOX(&mamba3::bindings::plan_checkpoints));
   m.impl("has_cuda_kernels", TORCH_BOX(&mamba3::bindings::has_cuda_kernels));
 }
 

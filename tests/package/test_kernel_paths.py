@@ -97,7 +97,11 @@ def test_a_card_runs_its_operators_and_answers_as_the_torch_path(name, case, cap
 def test_the_cases_reach_every_operator_that_has_a_kernel():
     names = [name.partition("::") for name in torch._C._dispatch_get_all_op_names()]
     ours = {name for namespace, _, name in names if namespace == NAMESPACE}
-    with_kernels = {name for name in ours if not name.startswith("torch_")} - {"plan", "has_cuda_kernels"}
+    with_kernels = {name for name in ours if not name.startswith("torch_")} - {
+        "plan",
+        "plan_checkpoints",
+        "has_cuda_kernels",
+    }
     with_kernels.remove("cross_entropy_rows")  # only the inside of linear_cross_entropy calls it
     with_kernels.remove("matvec")  # it stands in for a module's call, so never under a dispatch mode
     assert with_kernels == {*REPEATS, *(operator for case in CASES.values() for operator in case.operators.split())}

@@ -51,8 +51,12 @@ class Layer {
 
   const LayerTensors& tensors() const { return tensors_; }
 
-  Options options(double norm_eps, bool tf32) const {
-    return {.interleaved = !tensors_.mimo_x, .squash_angles = true, .norm_eps = float(norm_eps), .tf32 = tf32};
+  Options options(double norm_eps, bool tf32, bool batch_invariant = false) const {
+    return {.interleaved = !tensors_.mimo_x,
+            .squash_angles = true,
+            .norm_eps = float(norm_eps),
+            .tf32 = tf32,
+            .batch_invariant = batch_invariant};
   }
 
   // The scan's view of the layer's tensors, or of their gradients. What the prologue handles is only allocated.
@@ -119,22 +123,25 @@ class Layer {
 std::vector<Tensor> layer_forward(std::vector<Tensor> tensors, int64_t present, OptionalTensor starts,
                                   OptionalTensor cu_seqlens, std::string path, bool tf32, int64_t headdim,
                                   int64_t ngroups, int64_t num_angles, double B_eps, double C_eps, double norm_eps,
-                                  double A_floor, bool softplus_A, bool return_state) {
+                                  double A_floor, bool softplus_A, bool return_state, bool batch_invariant,
+                                  int64_t checkpoint_bytes) {
   const Layer layer({std::move(tensors), present}, starts, cu_seqlens, {headdim, ngroups, num_angles},
                     {{float(B_eps), float(C_eps)}, float(A_floor), softplus_A});
-  return run_scan_forward(layer.run_prologue(), path, layer.options(norm_eps, tf32), return_state);
+  return run_scan_forward(layer.run_prologue(), path, layer.options(norm_eps, tf32, batch_invariant), return_state,
+                          checkpoint_bytes);
 }
 
 Tensor layer_prefill(std::vector<Tensor> tensors, int64_t present, OptionalTensor starts, OptionalTensor cu_seqlens,
                      std::string path, bool tf32, int64_t headdim, int64_t ngroups, int64_t num_angles, double B_eps,
                      double C_eps, double norm_eps, double A_floor, bool softplus_A, Tensor angle, Tensor ssm, Tensor k,
                      Tensor v, OptionalTensor slots, OptionalTensor has_state, OptionalTensor out_slots,
-                     OptionalTensor y) {
+                     OptionalTensor y, bool batch_invariant) {
   const Layer layer({std::move(tensors), present}, starts, cu_seqlens, {headdim, ngroups, num_angles},
                     {{float(B_eps), float(C_eps)}, float(A_floor), softplus_A});
   CallTensors call = layer.run_prologue();
   call.state = {angle, ssm, k, v};
-  return run_scan_prefill(std::move(call), path, layer.options(norm_eps, tf32), {slots, has_state, out_slots, y});
+  return run_scan_prefill(std::move(call), path, layer.options(norm_eps, tf32, batch_invariant),
+                          {slots, has_state, out_slots, y});
 }
 
 // Runs the prologue again, which costs far less than keeping its results.
@@ -142,14 +149,16 @@ std::vector<Tensor> layer_backward(std::vector<Tensor> tensors, int64_t present,
                                    OptionalTensor cu_seqlens, std::string path, bool tf32, int64_t headdim,
                                    int64_t ngroups, int64_t num_angles, double B_eps, double C_eps, double norm_eps,
                                    double A_floor, bool softplus_A, int64_t wanted, Tensor dy, OptionalTensor dangle,
-                                   OptionalTensor dssm, OptionalTensor dk, OptionalTensor dv) {
+                                   OptionalTensor dssm, OptionalTensor dk, OptionalTensor dv,
+                                   OptionalTensor checkpoints) {
   const Layer layer({std::move(tensors), present}, starts, cu_seqlens, {headdim, ngroups, num_angles},
                     {{float(B_eps), float(C_eps)}, float(A_floor), softplus_A});
   LayerTensors gradients = layer.tensors();
   const std::vector<Tensor> results = allocate_gradients(gradients.fields(), wanted);
   if (!gradients.projected) gradients.projected = compact_like(*layer.tensors().projected);
   const CallTensors from_scan = layer.scan_tensors(gradients);
-  run_scan_backward(layer.run_prologue(), path, layer.options(norm_eps, tf32), dy, {dangle, dssm, dk, dv}, from_scan);
+  run_scan_backward(layer.run_prologue(), path, layer.options(norm_eps, tf32), dy, {dangle, dssm, dk, dv}, from_scan,
+                    checkpoints);
   layer.run_prologue_backward(from_scan, gradients);
   return results;
 }

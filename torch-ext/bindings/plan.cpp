@@ -29,11 +29,9 @@ int narrow(const char* argument, int64_t value) {
   throw std::invalid_argument(std::string(argument) + " must fit in 32 bits, got " + std::to_string(value));
 }
 
-}  // namespace
-
-PlanFields plan(std::string op, int64_t batch, int64_t seqlen, std::optional<int64_t> sequences, int64_t nheads,
-                int64_t ngroups, int64_t headdim, int64_t d_state, int64_t num_angles, int64_t mimo_rank,
-                std::string dtype, int64_t major, int64_t minor, int64_t sm_count, std::optional<std::string> path) {
+Plan plan_of(std::string op, int64_t batch, int64_t seqlen, std::optional<int64_t> sequences, int64_t nheads,
+             int64_t ngroups, int64_t headdim, int64_t d_state, int64_t num_angles, int64_t mimo_rank,
+             std::string dtype, int64_t major, int64_t minor, int64_t sm_count, std::optional<std::string> path) {
   const Shape shape{
       .batch = batch,
       .seqlen = seqlen,
@@ -50,9 +48,26 @@ PlanFields plan(std::string op, int64_t batch, int64_t seqlen, std::optional<int
   const Device device{narrow("capability", major), narrow("capability", minor), narrow("sm_count", sm_count)};
   if (path) position_in(path_names(), "path", *path);  // throws if there is no such path
 
-  const Plan chosen = mamba3::plan(static_cast<Op>(position_in(kOpNames, "op", op)), shape, device, path);
+  return mamba3::plan(static_cast<Op>(position_in(kOpNames, "op", op)), shape, device, path);
+}
+
+}  // namespace
+
+PlanFields plan(std::string op, int64_t batch, int64_t seqlen, std::optional<int64_t> sequences, int64_t nheads,
+                int64_t ngroups, int64_t headdim, int64_t d_state, int64_t num_angles, int64_t mimo_rank,
+                std::string dtype, int64_t major, int64_t minor, int64_t sm_count, std::optional<std::string> path) {
+  const Plan chosen = plan_of(op, batch, seqlen, sequences, nheads, ngroups, headdim, d_state, num_angles, mimo_rank,
+                              dtype, major, minor, sm_count, path);
   return {std::string(chosen.path), chosen.chunk_size,      chosen.segments,
           chosen.shared_bytes,      chosen.workspace_bytes, chosen.reason};
+}
+
+int64_t plan_checkpoints(int64_t batch, int64_t seqlen, std::optional<int64_t> sequences, int64_t nheads,
+                         int64_t headdim, int64_t d_state, int64_t mimo_rank, std::string dtype, int64_t major,
+                         int64_t minor, int64_t sm_count, std::string path) {
+  return plan_of("backward", batch, seqlen, sequences, nheads, 1, headdim, d_state, 0, mimo_rank, dtype, major, minor,
+                 sm_count, path)
+      .checkpoint_bytes;
 }
 
 bool has_cuda_kernels() {

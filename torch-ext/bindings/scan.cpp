@@ -17,16 +17,18 @@ namespace {
 
 constexpr int kRowAlignment = 8;  // elements in the 16 bytes that TMA needs
 constexpr int kStateAlignment = 2;
+constexpr int kCheckpointAlignment = 16;  // bytes. A hook that offloads saved tensors may hand them back anywhere
 
 // The fastest kernels of that name that serve the call.
 const scan::Path& find_path(const std::string& name, Op op, const CallTensors& call, const Device& device) {
   const Shape shape = call.shape();
-  mamba3::plan(op, shape, device, name);  // throws if none can
+  check_limits(shape);
   for (const scan::Path* path : {&hopper::kPath, &fragments::kPath, &portable::kPath}) {
     const scan::PathSpec& spec = path->spec;
     if (spec.name != name || spec.obstacle(op, shape, device)) continue;
     if (op == Op::kForward || !call.norm_weight || !spec.backward(shape, device).lacks_norm) return *path;
   }
+  mamba3::plan(op, shape, device, name);  // throws with the reason
   throw std::invalid_argument("mamba3: no kernels go by the name '" + name + "'");
 }
 
@@ -82,27 +84,52 @@ Options settled(Options options, const Shape& shape) {
   return options;
 }
 
-Tensor run_forward(const CallTensors& call, const std::string& path, const Options& options, const Boundary& boundary,
-                   const OnCard& card, const OptionalTensor& out = {}) {
+// Under the norm a backward may take other kernels or wider operands than its forward, and then makes its own states.
+int64_t checkpoint_bytes_of(const scan::PathSpec& path, const CallTensors& call, const Device& device) {
+  const Shape shape = call.shape();
+  const scan::BackwardSpec backward = path.backward(shape, device);
+  if (call.norm_weight && (backward.lacks_norm || backward.widens_under_norm)) return 0;
+  return scan::Checkpoints(path, shape, device).bytes;
+}
+
+// Null unless there are checkpoints, and room for them. So a forward and its backward agree on that.
+void* checkpoints_in(const OptionalTensor& room, const scan::PathSpec& path, const CallTensors& call,
+                     const Device& device) {
+  if (!room) return nullptr;
+  STD_TORCH_CHECK(room->scalar_type() == ScalarType::Byte && room->dim() == 1 && room->is_cuda(),
+                  "mamba3: `checkpoints` is not what a forward has kept");
+  const int64_t bytes = checkpoint_bytes_of(path, call, device);
+  return bytes > 0 && bytes <= room->numel() ? room->data_ptr() : nullptr;
+}
+
+Tensor run_forward(const CallTensors& call, const scan::Path& path, const Options& options, const Boundary& boundary,
+                   const OnCard& card, const OptionalTensor& out, const OptionalTensor& checkpoints = {}) {
   const Shape s = call.shape();
   const Tensor y = out                  ? *out
                    : options.keep_ranks ? empty(*call.v, {s.batch, s.seqlen, s.rank, s.heads, s.headdim})
                                         : empty(*call.v, {s.batch, s.seqlen, s.heads, s.headdim});
-  const ForwardParams params{s, call.inputs(), settled(options, s), boundary, rows_of(y)};
-  run_scan("forward", find_path(path, Op::kForward, call, card.device), params, y, card);
+  const ForwardParams params{s,        call.inputs(), settled(options, s),
+                             boundary, rows_of(y),    checkpoints_in(checkpoints, path.spec, call, card.device)};
+  run_scan("forward", path, params, y, card);
   return y;
 }
 
 }  // namespace
 
-std::vector<Tensor> run_scan_forward(CallTensors call, const std::string& path, const Options& options,
-                                     bool return_state) {
+std::vector<Tensor> run_scan_forward(CallTensors call, const std::string& path_name, const Options& options,
+                                     bool return_state, int64_t checkpoint_bytes) {
   const OnCard card(*call.v);
   make_readable(call);
   const StateTensors final = return_state ? allocate_state(call) : StateTensors{};
-  const Tensor y = run_forward(call, path, options, {.initial = call.state.views(), .final = final.views()}, card);
-  if (!return_state) return {y};
-  return {y, *final.angle, *final.ssm, *final.k, *final.v};
+  const scan::Path& path = find_path(path_name, Op::kForward, call, card.device);
+  if (checkpoint_bytes < 0) checkpoint_bytes = checkpoint_bytes_of(path.spec, call, card.device);
+  OptionalTensor checkpoints;
+  if (checkpoint_bytes > 0) checkpoints = empty(*call.v, {checkpoint_bytes}, ScalarType::Byte);
+  const Boundary boundary{.initial = call.state.views(), .final = final.views()};
+  std::vector outputs{run_forward(call, path, options, boundary, card, {}, checkpoints)};
+  if (return_state) outputs.insert(outputs.end(), {*final.angle, *final.ssm, *final.k, *final.v});
+  if (checkpoints) outputs.push_back(*checkpoints);
+  return outputs;
 }
 
 Tensor run_scan_prefill(CallTensors call, const std::string& path, const Options& options, PrefillTargets targets) {
@@ -118,18 +145,20 @@ Tensor run_scan_prefill(CallTensors call, const std::string& path, const Options
                           .out_slots = view_of<1>(targets.out_slots)};
   OptionalTensor& out = targets.y;
   const bool writes_out = out && has_aligned_rows(*out, alignment_for(*out)) && !has_huge_stride(*out);
-  const Tensor y = run_forward(call, path, options, boundary, card, writes_out ? out : std::nullopt);
+  const Tensor y = run_forward(call, find_path(path, Op::kForward, call, card.device), options, boundary, card,
+                               writes_out ? out : std::nullopt);
   if (call.state.ssm->data_ptr() != ssm.data_ptr()) torch::stable::copy_(ssm, *call.state.ssm);
   if (out && !writes_out) torch::stable::copy_(*out, y);
   return out ? empty(y, {0}) : y;
 }
 
 void run_scan_backward(CallTensors call, const std::string& path_name, Options options, Tensor dy, StateTensors dfinal,
-                       CallTensors gradients) {
+                       CallTensors gradients, OptionalTensor checkpoints) {
   const OnCard card(*call.v);
   make_readable(call);
   dy = with_readable_rows(dy);
   if (dfinal.ssm) dfinal.ssm = with_aligned_rows(*dfinal.ssm, kStateAlignment);
+  if (checkpoints) checkpoints = with_aligned_rows(*checkpoints, kCheckpointAlignment);
   if (dfinal.k) dfinal.k = compact_copy(*dfinal.k, ScalarType::Float);
 
   std::vector<std::pair<Tensor, Tensor>> detours;  // a destination, and the compact tensor written in its place
@@ -147,36 +176,38 @@ void run_scan_backward(CallTensors call, const std::string& path_name, Options o
                               .dy = rows_of(dy),
                               .dfinal = dfinal.views(),
                               .gradients = gradients.inputs(),
-                              .dinitial = gradients.state.views()};
+                              .dinitial = gradients.state.views(),
+                              .checkpoints = checkpoints_in(checkpoints, path.spec, call, card.device)};
   run_scan("backward", path, params, dy, card);
   for (auto& [destination, written] : detours) torch::stable::copy_(destination, written);
 }
 
 std::vector<Tensor> scan_forward(std::vector<Tensor> tensors, int64_t present, OptionalTensor cu_seqlens,
                                  std::string path, bool tf32, bool interleaved, bool squash_angles, double norm_eps,
-                                 bool keep_ranks, bool return_state) {
-  const Options options{interleaved, squash_angles, keep_ranks, static_cast<float>(norm_eps), tf32};
-  return run_scan_forward({std::move(tensors), present, cu_seqlens}, path, options, return_state);
+                                 bool keep_ranks, bool return_state, bool batch_invariant, int64_t checkpoint_bytes) {
+  const Options options{interleaved, squash_angles, keep_ranks, static_cast<float>(norm_eps), tf32, batch_invariant};
+  return run_scan_forward({std::move(tensors), present, cu_seqlens}, path, options, return_state, checkpoint_bytes);
 }
 
 Tensor scan_prefill(std::vector<Tensor> tensors, int64_t present, OptionalTensor cu_seqlens, std::string path,
                     bool tf32, bool interleaved, bool squash_angles, double norm_eps, bool keep_ranks, Tensor angle,
                     Tensor ssm, Tensor k, Tensor v, OptionalTensor slots, OptionalTensor has_state,
-                    OptionalTensor out_slots, OptionalTensor y) {
+                    OptionalTensor out_slots, OptionalTensor y, bool batch_invariant) {
   CallTensors call(std::move(tensors), present, cu_seqlens);
   call.state = {angle, ssm, k, v};
-  const Options options{interleaved, squash_angles, keep_ranks, static_cast<float>(norm_eps), tf32};
+  const Options options{interleaved, squash_angles, keep_ranks, static_cast<float>(norm_eps), tf32, batch_invariant};
   return run_scan_prefill(std::move(call), path, options, {slots, has_state, out_slots, y});
 }
 
 std::vector<Tensor> scan_backward(std::vector<Tensor> tensors, int64_t present, OptionalTensor cu_seqlens,
                                   std::string path, bool tf32, bool interleaved, bool squash_angles, double norm_eps,
                                   bool keep_ranks, int64_t wanted, Tensor dy, OptionalTensor dangle,
-                                  OptionalTensor dssm, OptionalTensor dk, OptionalTensor dv) {
+                                  OptionalTensor dssm, OptionalTensor dk, OptionalTensor dv,
+                                  OptionalTensor checkpoints) {
   CallTensors call(std::move(tensors), present, cu_seqlens), gradients = call;
   const std::vector<Tensor> results = allocate_gradients(gradients.fields(), wanted);
   const Options options{interleaved, squash_angles, keep_ranks, static_cast<float>(norm_eps), tf32};
-  run_scan_backward(std::move(call), path, options, dy, {dangle, dssm, dk, dv}, std::move(gradients));
+  run_scan_backward(std::move(call), path, options, dy, {dangle, dssm, dk, dv}, std::move(gradients), checkpoints);
   return results;
 }
 

@@ -6,7 +6,7 @@
 namespace mamba3::bindings {
 
 std::vector<Tensor> run_scan_forward(CallTensors call, const std::string& path, const Options& options,
-                                     bool return_state);
+                                     bool return_state, int64_t checkpoint_bytes);
 
 struct PrefillTargets {
   OptionalTensor slots, has_state, out_slots, y;
@@ -17,6 +17,6 @@ Tensor run_scan_prefill(CallTensors call, const std::string& path, const Options
 
 // Fills in the tensors that `gradients` has. Those of v, z and the angles may have any strides; the others are compact.
 void run_scan_backward(CallTensors call, const std::string& path, Options options, Tensor dy, StateTensors dfinal,
-                       CallTensors gradients);
+                       CallTensors gradients, OptionalTensor checkpoints);
 
 }  // namespace mamba3::bindings

@@ -14,6 +14,8 @@ from . import internals
 
 # (ctx, the operator's arguments, its result)
 Save = Callable[[Any, tuple[Any, ...], Any], None]
+# (what records a call, the operator's arguments) to its result, for a formula that wants more of it than callers ask.
+WhenRecorded = Callable[[Callable[..., Any], tuple[Any, ...]], Any]
 # (ctx, a gradient per output, whether each tensor argument needs one) to the gradients of the leading tensor arguments.
 # An absent optional tensor keeps its place among them, and a list takes a place per item.
 Differentiate = Callable[[Any, Sequence[Any], Sequence[bool]], Sequence[Optional[Tensor]]]
@@ -22,10 +24,12 @@ _library = torch.library.Library(ops.plan.default.namespace, "IMPL")
 FORMULAS: dict[Any, tuple[Save, Differentiate]] = {}  # by operator
 
 
-def differentiable(name: str, operator: Any, save: Save, differentiate: Differentiate) -> Callable[..., Any]:
+def differentiable(
+    name: str, operator: Any, save: Save, differentiate: Differentiate, when_recorded: Optional[WhenRecorded] = None
+) -> Callable[..., Any]:
     """Register the formula, and return a function that calls the operator at the least cost.
 
-    `name` is what users know it by, for refusals.
+    `name` is what users know it by, for refusals. `when_recorded` stands in for a call that autograd records.
     """
     schema = internals.schema_of(operator)
     FORMULAS[operator] = save, differentiate
@@ -56,6 +60,8 @@ def differentiable(name: str, operator: Any, save: Save, differentiate: Differen
         if internals.transforms_are_active():
             _check_transforms(name, tensors, is_recorded)
         if is_recorded:
+            if when_recorded is not None:
+                return when_recorded(lambda *changed: apply(changed, *tensors), arguments)
             result = apply(arguments, *tensors)
             return list(result) if returns_list else result
         with internals.below_autograd():

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from .._ops import add_op_namespace_prefix, ops
 from .._scan.call import Call
-from .._scan.kernel_path import KernelPath, fake_gradients, fake_prefill
-from .._scan.sizes import zero_state
+from .._scan.kernel_path import KernelPath
 from .mixer import Mixer, sizes_of
 
 B_BIAS_INDEX = 1 + Mixer._fields.index("B_bias")  # the projection comes first
@@ -32,24 +31,21 @@ def step_settings(mixer: Mixer) -> tuple[Any, ...]:
     return *sizes, *switches, mixer.B_eps, mixer.C_eps, mixer.norm_eps, mixer.A_floor
 
 
+def _describe(tensors: list[Tensor], present: int, *settings: Any) -> Any:
+    _, cu_seqlens, path, _, headdim, _, num_angles, *_ = settings
+    sizes = sizes_of(tensors[0], tensors[B_BIAS_INDEX], headdim, num_angles, cu_seqlens)
+    return sizes, cu_seqlens, path, (sizes.batch, sizes.seqlen, sizes.nheads, headdim)
+
+
 LAYER_KERNELS = KernelPath(
     ops.layer_forward.default,
     ops.layer_backward.default,
     ops.layer_prefill.default,
     ops.layer_step.default,
+    describe=_describe,
     settings=_settings,
     step_settings=lambda call: step_settings(call.options.mixer),
 )
 
 
-@torch.library.register_fake(add_op_namespace_prefix("layer_forward"))
-def _forward_fake(tensors: list[Tensor], present: int, *rest: Any) -> list[Tensor]:
-    _, cu_seqlens, _, _, headdim, _, num_angles, *_, return_state = rest
-    sizes = sizes_of(tensors[0], tensors[B_BIAS_INDEX], headdim, num_angles, cu_seqlens)
-    y = tensors[0].new_empty(sizes.batch, sizes.seqlen, sizes.nheads, headdim)
-    return [y, *zero_state(sizes)] if return_state else [y]
-
-
-torch.library.register_fake(add_op_namespace_prefix("layer_prefill"), fake_prefill(ops.layer_forward, _forward_fake))
-torch.library.register_fake(add_op_namespace_prefix("layer_backward"), fake_gradients)
 torch.library.register_fake(add_op_namespace_prefix("layer_step"), lambda *call: None)

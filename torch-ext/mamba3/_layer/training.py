@@ -10,6 +10,7 @@ from .._core.checks import is_plain_linear
 from .._core.device import autocast_dtype
 from .._ops import ops
 from .._scan.call import Call, pack
+from .._scan.kernel_path import AS_PLANNED
 from .kernel_path import _settings
 from .mixer import ROW_ALIGNMENT, widths_of
 
@@ -28,4 +29,5 @@ def begin(layer: Any, u: Tensor) -> Optional[projections.Projections]:
 
 def finish(started: projections.Projections, call: Call) -> Tensor:
     tensors, present = pack(call.inputs)
-    return projections.finish(started, ops.layer_forward.default, (tensors, present, *_settings(call), False), tensors)
+    arguments = tensors, present, *_settings(call), False, call.batch_invariant, AS_PLANNED
+    return projections.finish(started, ops.layer_forward.default, arguments, tensors)

@@ -64,6 +64,7 @@ def forward(
     cu_seqlens: Optional[Tensor] = None,
     chunk_size: Optional[int] = None,
     path: Optional[str] = None,
+    batch_invariant: bool = False,
 ) -> Union[Tensor, tuple[Tensor, State]]:
     """Run Mamba-3 over whole sequences. Differentiable in every floating-point tensor, the states included.
 
@@ -84,6 +85,7 @@ def forward(
         cu_seqlens: (n + 1,) bounds of n sequences packed along S, with B = 1. Never read by the host.
         chunk_size: a hint that changes the result only by rounding.
         path: force "hopper", "portable" or "torch".
+        batch_invariant: give a sequence's y and state the same bits alone, in any batch and anywhere in a pack.
 
     Returns:
         y, or (y, state). y has the dtype of v and is (B, S, H, P), or (B, S, R, H, P) for MIMO without `mimo_o`.
@@ -103,7 +105,7 @@ def forward(
         "squash_angles": squash_angles,
     }
     checked = check_inputs("forward", (q, k, v, adt, dt, trap), options, cu_seqlens)
-    call = make_call("forward", *checked, cu_seqlens, initial_state, chunk_size, path)
+    call = make_call("forward", *checked, cu_seqlens, initial_state, chunk_size, path, batch_invariant)
     y, state = path_of(call).forward(call, bool(return_state))
     return y if state is None else (y, state)
 
@@ -123,12 +125,14 @@ def backward(
     cu_seqlens: Optional[Tensor] = None,
     chunk_size: Optional[int] = None,
     path: Optional[str] = None,
+    batch_invariant: bool = False,
     **options: Any,
 ) -> Gradients:
     """Return the gradients of `forward` without autograd, so also under `no_grad` and `inference_mode`.
 
     `dy` is the gradient of y, and `dstate` that of the returned state, any part of which may be None. The other
-    arguments are those of `forward`; `return_state` is accepted so that one dictionary serves both calls.
+    arguments are those of `forward`; `return_state` and `batch_invariant`, which concern only its results, are accepted
+    so that one dictionary serves both calls.
     """
     checked = check_inputs("backward", (q, k, v, adt, dt, trap), options, cu_seqlens)
     call = make_call("backward", *checked, cu_seqlens, initial_state, chunk_size, path)
@@ -166,6 +170,7 @@ def prefill(
     cu_seqlens: Optional[Tensor] = None,
     chunk_size: Optional[int] = None,
     path: Optional[str] = None,
+    batch_invariant: bool = False,
     **options: Any,
 ) -> Tensor:
     """Run `forward` from `state`, advance it in place and return y. For inference: nothing is recorded for autograd.
@@ -178,7 +183,7 @@ def prefill(
         out: a tensor that receives y, apart from the inputs.
     """
     checked = check_inputs("prefill", (q, k, v, adt, dt, trap), options, cu_seqlens)
-    call = make_call("prefill", *checked, cu_seqlens, state, chunk_size, path)
+    call = make_call("prefill", *checked, cu_seqlens, state, chunk_size, path, batch_invariant)
     targets = PrefillTargets(slots, has_state, out_slots, out)
     check_prefill_indices(call, targets)
     if out is not None:

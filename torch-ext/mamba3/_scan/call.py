@@ -27,6 +27,7 @@ class Call(NamedTuple):
     chunk_size: Optional[int]
     path: str
     tf32: bool  # the kernels may round float32 operands to TF32
+    batch_invariant: bool = False
 
     def fields(self) -> list[Optional[Tensor]]:
         """Everything that has a gradient."""
@@ -71,6 +72,7 @@ def make_call(
     state: Any,
     chunk_size: Optional[int],
     path: Optional[str],
+    batch_invariant: bool = False,
 ) -> Call:
     """Check the state and choose the path for "forward", "backward", "prefill" or "step"."""
     check_chunk_size(chunk_size)
@@ -85,7 +87,7 @@ def make_call(
     if op == "step" and (sizes.sequences == 0 or sizes.seqlen == 0):
         path = "torch"  # a draft of no tokens still moves its state to `out_slots`
     tf32 = sizes.dtype == torch.float32 and allows_tf32()
-    return Call(inputs, options, sizes, cu_seqlens, state, chunk_size, path, tf32)
+    return Call(inputs, options, sizes, cu_seqlens, state, chunk_size, path, tf32, bool(batch_invariant))
 
 
 def check_prefill_indices(call: Call, targets: PrefillTargets) -> None:

@@ -16,6 +16,8 @@ from .sizes import Sizes
 
 # Assumed for a card known only by its capability: an H100 SXM's.
 _ASSUMED_SM_COUNT = 132
+# Long enough for a backward of 32 heads to take two rounds, which doubles its checkpoints.
+_LONG_SEQLEN = 2**17
 
 
 class Plan(NamedTuple):
@@ -80,6 +82,25 @@ def dispatch(
             **card._asdict(),
         )
     return Plan(*fields)
+
+
+def checkpoint_room(sizes: Sizes, is_packed: bool, path: str) -> int:
+    """The bytes that a traced forward sets aside for its backward. One graph serves every value of a symbolic size.
+
+    So a symbolic batch or length counts as the value that wants the most. Too little room costs only time.
+    """
+
+    def known(size: int, otherwise: int) -> int:
+        return size if isinstance(size, int) else otherwise
+
+    batch, seqlen = known(sizes.batch, 1), known(sizes.seqlen, _LONG_SEQLEN)
+    sequences = known(sizes.sequences, 1) if is_packed else None
+    widths = [operator.index(size) for size in (sizes.headdim, sizes.d_state, sizes.rank)]
+    with untraced():
+        card = devices.card_of(sizes.device)
+        return ops.plan_checkpoints(
+            batch, seqlen, sequences, known(sizes.nheads, 1), *widths, str(sizes.dtype), *card, path
+        )
 
 
 def choose_path(op: str, sizes: Sizes, path: str | None) -> str:

@@ -15,14 +15,17 @@ from .._core.operators import differentiable, gradient
 from .._ops import add_op_namespace_prefix, ops
 from .call import mask_of, spread, unpack
 from .chunked import chunked_scan
-from .inputs import Options
-from .kernel_path import fake_outputs
+from .inputs import Options, output_layout, sizes_of
+from .sizes import zero_state
 
 _CALL_SCHEMA = (
     "Tensor[] tensors, int present, Tensor? cu_seqlens, int? chunk_size, "
     "bool interleaved, bool squash_angles, float norm_eps, bool keep_ranks"
 )
-torch.library.define(add_op_namespace_prefix("torch_forward"), f"({_CALL_SCHEMA}) -> Tensor[]")
+torch.library.define(
+    add_op_namespace_prefix("torch_forward"),
+    f"({_CALL_SCHEMA}, bool return_state=True, bool batch_invariant=False) -> Tensor[]",
+)
 torch.library.define(
     add_op_namespace_prefix("torch_backward"), f"(Tensor?[] doutputs, bool[] wanted, {_CALL_SCHEMA}) -> Tensor[]"
 )
@@ -33,20 +36,40 @@ def _compact(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
+def _read_settings(
+    interleaved: bool,
+    squash_angles: bool,
+    norm_eps: float,
+    keep_ranks: bool,
+    return_state: bool = True,
+    batch_invariant: bool = False,
+) -> tuple[Options, bool, bool]:
+    """The dispatcher leaves out arguments at the end that have their default."""
+    return Options(interleaved, squash_angles, norm_eps, keep_ranks), return_state, batch_invariant
+
+
 def traceable_forward(
-    tensors: list[Tensor], present: int, cu_seqlens: Optional[Tensor], chunk_size: Optional[int], *options: Any
+    tensors: list[Tensor],
+    present: int,
+    cu_seqlens: Optional[Tensor],
+    chunk_size: Optional[int],
+    *settings: Any,
+    is_differentiated: bool = True,
 ) -> list[Tensor]:
     """The forward as plain PyTorch, which every transform can follow."""
     inputs, initial_state = unpack(tensors, present)
+    options, return_state, batch_invariant = _read_settings(*settings)
     with without_autocast(inputs.v.device):
-        y, state = chunked_scan(inputs, Options(*options), initial_state, cu_seqlens, chunk_size)
-    return [y, *state]
+        return chunked_scan(
+            inputs, options, initial_state, cu_seqlens, chunk_size, return_state, batch_invariant, is_differentiated
+        )
 
 
 def _gradients(
     doutputs: Sequence[Optional[Tensor]], wanted: list[bool], leaves: list[Tensor], *call: Any, create_graph: bool
 ) -> list[Tensor]:
-    pairs = [(out, dout) for out, dout in zip(traceable_forward(leaves, *call), doutputs) if out.requires_grad]
+    results = traceable_forward(leaves, *call, any(dout is not None for dout in doutputs[1:]))
+    pairs = [(out, dout) for out, dout in zip(results, doutputs) if out.requires_grad]
     outputs = [out for out, dout in pairs if dout is not None]
     seeds = [dout for _, dout in pairs if dout is not None]
     targets = [leaf for leaf, is_wanted in zip(leaves, wanted) if is_wanted]
@@ -58,7 +81,8 @@ def _gradients(
 
 @torch.library.impl(add_op_namespace_prefix("torch_forward"), "default")
 def _forward_op(*call: Any) -> list[Tensor]:
-    return [_compact(output) for output in traceable_forward(*call)]
+    y, *state = traceable_forward(*call, is_differentiated=False)
+    return [y.detach(), *map(_compact, state)]
 
 
 @torch.library.impl(add_op_namespace_prefix("torch_backward"), "default")
@@ -82,9 +106,11 @@ def _backward_op(
 
 @torch.library.register_fake(add_op_namespace_prefix("torch_forward"))
 def _forward_fake(
-    tensors: list[Tensor], present: int, cu_seqlens: Optional[Tensor], chunk_size: Optional[int], *options: Any
+    tensors: list[Tensor], present: int, cu_seqlens: Optional[Tensor], chunk_size: Optional[int], *settings: Any
 ) -> list[Tensor]:
-    return fake_outputs(tensors, present, cu_seqlens, Options(*options))
+    sizes, (options, return_state, _) = sizes_of(unpack(tensors, present)[0], cu_seqlens), _read_settings(*settings)
+    y = tensors[0].new_empty(output_layout(sizes, options.keep_ranks)[1])
+    return [y, *zero_state(sizes)] if return_state else [y]
 
 
 @torch.library.register_fake(add_op_namespace_prefix("torch_backward"))
@@ -93,7 +119,7 @@ def _backward_fake(doutputs: Any, wanted: list[bool], tensors: list[Tensor], *ca
 
 
 def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    tensors, ctx.present, cu_seqlens, *ctx.settings = inputs
+    tensors, ctx.present, cu_seqlens, *ctx.settings, _, _ = inputs
     ctx.save_for_backward(cu_seqlens, *tensors)
     # Zeros in place of an unused output's gradient would spread that output's NaNs.
     ctx.set_materialize_grads(False)
