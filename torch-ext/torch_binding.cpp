@@ -62,6 +62,9 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, m) {
   m.def("has_cuda_kernels() -> bool");
   m.def("portable_step(" STEP_ARGUMENTS ") -> ()");
   m.def("repeat_step(" STEP_ARGUMENTS ") -> bool");
+  m.def(
+      "flush(Tensor(a!) angle, Tensor(b!) ssm, Tensor(c!) k, Tensor(d!) v, Tensor(e!) ring, int window, int draft, "
+      "ScalarType dtype, Tensor positions, Tensor? slots, Tensor? out_slots, Tensor? mimo_v, Tensor? seed) -> ()");
   m.def("layer_step(" LAYER_STEP_ARGUMENTS ") -> ()");
   m.def("repeat_layer_step(" LAYER_STEP_ARGUMENTS ") -> bool");
   m.def("scan_forward(" SCAN_ARGUMENTS ", " FORWARD_CHOICES ") -> Tensor[]");
@@ -110,6 +113,7 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, m) {
 STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, m) {
   m.impl("portable_step", TORCH_BOX(&mamba3::bindings::portable_step));
   m.impl("repeat_step", TORCH_BOX(&mamba3::bindings::repeat_step));
+  m.impl("flush", TORCH_BOX(&mamba3::bindings::flush));
   m.impl("layer_step", TORCH_BOX(&mamba3::bindings::layer_step));
   m.impl("repeat_layer_step", TORCH_BOX(&mamba3::bindings::repeat_layer_step));
   m.impl("scan_forward", TORCH_BOX(&mamba3::bindings::scan_forward));

@@ -41,6 +41,11 @@ bool repeat_step(std::vector<Tensor> tensors, int64_t present, bool interleaved,
                  OptionalTensor out_slots, OptionalTensor seed, OptionalTensor cu_seqlens, OptionalTensor ring,
                  OptionalTensor positions, int64_t window, int64_t draft);
 
+// Folds the rings of rows of a pool into their states. `dtype` is the ring's.
+void flush(Tensor angle, Tensor ssm, Tensor k, Tensor v, Tensor ring, int64_t window, int64_t draft,
+           torch::headeronly::ScalarType dtype, Tensor positions, OptionalTensor slots, OptionalTensor out_slots,
+           OptionalTensor mimo_v, OptionalTensor seed);
+
 // y, followed by the four parts of the state if it is asked for, and by checkpoints for the backward if they have any
 // bytes. A negative `checkpoint_bytes` means as many as the planner wants. With fewer, they are left unwritten and
 // unread.

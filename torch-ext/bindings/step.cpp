@@ -5,7 +5,7 @@
 #include <set>
 
 #include "bindings/card.h"
-#include "mamba3/step/geometry.h"
+#include "mamba3/step/ring_layout.h"
 
 namespace mamba3::bindings {
 namespace {
@@ -20,6 +20,18 @@ struct Signatures {
 };
 
 thread_local Signatures signatures;
+
+step::RingParams ring_of(const StepTargets& targets, const Shape& s) {
+  const step::RingParams ring{view_of<3>(targets.ring), view_of<1>(targets.positions), static_cast<int>(targets.window),
+                              static_cast<int>(targets.draft)};
+  STD_TORCH_CHECK(ring.positions && ring.window >= 1 && ring.window <= step::kMaxWindow &&
+                      ring.draft >= std::max<int64_t>(s.seqlen, 1) && ring.draft <= step::kMaxDraft &&
+                      targets.ring->size(2) * 4 == step::RingLayout(s, ring.window, ring.draft).bytes(),
+                  "mamba3: the ring does not fit the call");
+  STD_TORCH_CHECK(reinterpret_cast<uintptr_t>(ring.entries.data) % step::kVectorBytes == 0,
+                  "ring.entries: expected memory that is aligned to 16 bytes");
+  return ring;
+}
 
 bool run_step(bool is_checked, std::vector<Tensor>& tensors, int64_t present, const Options& options,
               const StepTargets& targets) {
@@ -65,7 +77,7 @@ bool is_known(bool is_checked, std::initializer_list<int64_t> settings, const st
 }
 
 void launch_step(step::StepParams params, const StepTargets& targets) {
-  const OnCard card(*targets.y);
+  const OnCard card(*targets.pool.ssm);
   params.rows = targets.pool.ssm->size(0);
   params.stores_every_token = has_axes(targets.out_slots, 2);
   if (targets.cu_seqlens) {
@@ -84,7 +96,9 @@ void launch_step(step::StepParams params, const StepTargets& targets) {
   const View<2> seed = view_with_axes(targets.seed, {!has_axes(targets.seed, 0), params.seed_per_sequence});
   params.seed = {seed.data, {seed.stride[0]}, seed.element};
   params.out_slots = view_with_axes(targets.out_slots, {true, params.stores_every_token});
-  check_launch("step", step::launch_step(params, card.device, card.stream));
+  if (!targets.ring) return check_launch("step", step::launch_step(params, card.device, card.stream));
+  params.ring = ring_of(targets, params.shape);
+  check_launch("step", step::launch_ring_step(params, card.device, card.stream));
 }
 
 void portable_step(std::vector<Tensor> tensors, int64_t present, bool interleaved, bool squash_angles, double norm_eps,
@@ -101,6 +115,24 @@ bool repeat_step(std::vector<Tensor> tensors, int64_t present, bool interleaved,
                  OptionalTensor positions, int64_t window, int64_t draft) {
   return run_step(false, tensors, present, {interleaved, squash_angles, keep_ranks, static_cast<float>(norm_eps)},
                   {{angle, ssm, k, v}, y, slots, out_slots, seed, cu_seqlens, ring, positions, window, draft});
+}
+
+void flush(Tensor angle, Tensor ssm, Tensor k, Tensor v, Tensor ring, int64_t window, int64_t draft, ScalarType dtype,
+           Tensor positions, OptionalTensor slots, OptionalTensor out_slots, OptionalTensor mimo_v,
+           OptionalTensor seed) {
+  const Shape shape{.batch = positions.size(0),
+                    .sequences = positions.size(0),
+                    .heads = static_cast<int>(ssm.size(1)),
+                    .groups = 1,
+                    .headdim = static_cast<int>(ssm.size(2)),
+                    .d_state = static_cast<int>(ssm.size(3)),
+                    .angles = static_cast<int>(angle.size(2)),
+                    .rank = k.dim() == 4 ? static_cast<int>(k.size(1)) : 1,
+                    .dtype = dtype == ScalarType::BFloat16 ? DType::kBFloat16
+                             : dtype == ScalarType::Half   ? DType::kFloat16
+                                                           : DType::kFloat32};
+  launch_step({.shape = shape, .in = {.mimo_v = view_of<3>(mimo_v)}},
+              {{angle, ssm, k, v}, {}, slots, out_slots, seed, {}, ring, positions, window, draft});
 }
 
 }  // namespace mamba3::bindings

@@ -66,4 +66,15 @@ __device__ __forceinline__ void activate(const Program& p, const Place& at, cons
   if (round.first == 0 && warp + 1 == warps) activate_steps<T>(p, lane);
 }
 
+// Waits for a round's inputs, and gives them the layer's activations if they are the layer's.
+template <class T>
+__device__ __forceinline__ void land(const Program& p, const Place& at, const Round& round) {
+  ptx::wait_for_copies();
+  __syncthreads();  // landed
+  if (is_given(p, kDtBias)) {
+    activate<T>(p, at, round);
+    __syncthreads();  // activated
+  }
+}
+
 }  // namespace mamba3::step

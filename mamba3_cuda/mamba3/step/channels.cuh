@@ -12,20 +12,40 @@ namespace mamba3::step {
 struct Pass {
   unsigned index;
   bool is_dry;  // only sums the squares for the norm
+
+  static __device__ __forceinline__ Pass first(const Program& p) {
+    return {0, is_given(p, kNormWeight) && p.geometry.passes > 1};
+  }
+
+  // False after the last.
+  __device__ __forceinline__ bool advance(const Program& p) {
+    if (++index < p.geometry.passes) return true;
+    index = 0;
+    const bool was_dry = is_dry;
+    is_dry = false;
+    return was_dry;
+  }
 };
 
 // Rows past P hold anything and ranks past R read the last one. Nothing comes of either.
 template <class T>
 class Channels {
  public:
+  using Two = std::array<float, 2>;
+
   __device__ __forceinline__ Channels(const Program& program, const Place& place) : p_(program), at_(place) {}
 
   // Takes the thread's token of a round, which the next round's copies will overwrite.
+  __device__ __forceinline__ void take_token(const Round& round) {
+    v_ = read(kV, 0, 0.f, round.index_of(at_)), z_ = read(kZ, 0, 0.f, round.index_of(at_));
+  }
+
+  // The same, and weighs it and the one before for the update.
   __device__ __forceinline__ void take(const Round& round, float weight, float previous_weight) {
     const unsigned token = round.index_of(at_);
     Two previous = round.first ? of(v_, p_.round - 1) : read(kPreviousV);
     if (token > 0) previous = read(kV, 0, 0.f, token - 1);
-    v_ = read(kV, 0, 0.f, token), z_ = read(kZ, 0, 0.f, token);
+    take_token(round);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       weighted_[half] = weight * v_[half];
@@ -38,9 +58,11 @@ class Channels {
 
   __device__ __forceinline__ unsigned record_of(unsigned rank) const { return min(rank, p_.rank - 1) * p_.rank_bytes; }
 
+  __device__ __forceinline__ Two value_shares(unsigned rank) const { return read(kMimoV, record_of(rank), 1.f); }
+
   // The left operand of the update.
   __device__ __forceinline__ void spread(float (&values)[4], unsigned token, unsigned rank) const {
-    const Two shares = read(kMimoV, record_of(rank), 1.f);
+    const Two shares = value_shares(rank);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       values[i] = to_operand<T>(of_token(p_, weighted_[i], token) * (rank < p_.rank ? shares[i % 2] : 0.f));
@@ -80,6 +102,14 @@ class Channels {
     if (at_.member < 2 && writes(at_.member)) {
       store<T>(at_.member ? v[1] : v[0], p_.pool.v, slot.index, at_.head, at_.row + 8 * at_.member);
     }
+  }
+
+  // Whether `finish` is due after this token. If it takes whole rounds, each member puts its token's `raw` aside.
+  __device__ __forceinline__ bool is_due(float (&raw)[4], float2& aside, const Round& round, unsigned token) const {
+    if (!finishes_whole_rounds()) return true;
+    if (at_.member == token) aside = {raw[0], raw[2]};
+    raw[0] = aside.x, raw[2] = aside.y;
+    return token + 1 == round.count;
   }
 
   // From h Q, as Tile::read_out leaves it, to y. `token` counts within the round.
@@ -123,8 +153,6 @@ class Channels {
   }
 
  private:
-  using Two = std::array<float, 2>;
-
   __device__ __forceinline__ bool writes(unsigned half) const {
     return at_.row + (p_.fills_tiles ? 0 : 8 * half) < p_.headdim && at_.panel == 0;
   }

@@ -87,21 +87,22 @@ struct Geometry {
 
 // Offsets in shared memory: the sums, the inputs that have no ranks, and a record for each rank. A record holds the
 // rank's operands and its row of each input, so that one stride leads from any of them to the next rank's. What is new
-// for each token has `round` rows.
+// for each token has `round` rows. A ring has the keys in its entries instead.
 struct Layout {
   int round;
+  bool has_ring;
   int keys;           // rotated, as pairs of this token's and the previous one's
   int queries;        // rotated
   int token_columns;  // from one token's operands to the next one's
   int inputs[kInputCount] = {}, token_bytes[kInputCount] = {};
   int rank_bytes, bytes;
 
-  constexpr Layout(const Shape& s, int tokens) : round(tokens) {
+  constexpr Layout(const Shape& s, int tokens, bool with_ring) : round(tokens), has_ring(with_ring) {
     token_columns = Geometry(s).panels * kTileColumns + (round > 1 ? 4 : 0);
     bytes = sizeof(Sums);
     place_inputs(s, false);
     keys = bytes;
-    queries = keys + round * 2 * token_columns * sizeof(float);
+    queries = keys + (has_ring ? 0 : round * 2 * token_columns * sizeof(float));
     bytes = queries + round * token_columns * sizeof(float);
     place_inputs(s, true);
     // One vector more than whole rows of banks puts four ranks in different banks.
@@ -110,8 +111,9 @@ struct Layout {
   }
 
   // With the longest round that leaves room for four blocks on an SM. No bit of the result depends on it.
-  constexpr explicit Layout(const Shape& s, const Device& device = {9, 0}) : Layout(s, s.seqlen > 1 ? kMaxRound : 1) {
-    while (round > 1 && bytes > shared_bytes_per_sm(device) / 4 - 1024) *this = Layout(s, round / 2);
+  constexpr explicit Layout(const Shape& s, const Device& device = {9, 0}, bool with_ring = false)
+      : Layout(s, s.seqlen > 1 ? kMaxRound : 1, with_ring) {
+    while (round > 1 && bytes > shared_bytes_per_sm(device) / 4 - 1024) *this = Layout(s, round / 2, has_ring);
   }
 
  private:
@@ -119,7 +121,7 @@ struct Layout {
   constexpr void place_inputs(const Shape& s, bool with_ranks) {
     for (int index = 0; index < kInputCount; ++index) {
       const Input input = static_cast<Input>(index);
-      if (has_ranks(input) != with_ranks) continue;
+      if (has_ranks(input) != with_ranks || (has_ring && input == kPreviousK)) continue;
       const int length = input == kPhase || input == kAngles ? s.d_state / 2 : length_of(input, s);
       const int element_bytes = has_call_type(input) && s.dtype != DType::kFloat32 ? 2 : 4;
       const int room = ceil_div(length, kTileRows) * kTileRows * element_bytes;

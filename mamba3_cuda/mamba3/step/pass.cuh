@@ -11,19 +11,19 @@ template <class T, class Stored>
 __device__ __forceinline__ bool run_pass(const Program& p, const Copies& copies, const Head& head, const Pass& pass) {
   // The state of a later sequence keeps the memory busy while the blocks compute.
   const unsigned later_batch = head.batch < p.prefetch_end ? head.batch + p.prefetch_distance : head.batch;
-  const Source own(p, head.batch), later(p, later_batch, true);
+  const Source own(p.slots, head.batch), later(p.slots, later_batch, true);
   Place at(p.geometry, head, pass.index);
   Round round(p, 0);
   // The copies go first: most of them need no slot, and the state is wanted last.
-  start_copies(p, copies, head, round, [&] { return own.get(p, head.batch); });
+  start_copies(p, copies, head, round, [&] { return own.get(p.slots, head.batch); });
   // The shuffle changes nothing, but shows the compiler that the slot is uniform.
-  const Slot source{__shfl_sync(kAllLanes, own.get(p, head.batch).index, 0)};
+  const Slot source{__shfl_sync(kAllLanes, own.get(p.slots, head.batch).index, 0)};
   if (!source) {
     ptx::wait_for_copies();
     return false;
   }
   if (threadIdx.x + 32 >= blockDim.x && later_batch != head.batch) {
-    prefetch_copies(copies, later.get(p, later_batch), head.head);
+    prefetch_copies(copies, later.get(p.slots, later_batch), head.head);
   }
   Tile<T, Stored> tile;
   tile.fetch(p, at, source);
@@ -35,7 +35,7 @@ __device__ __forceinline__ bool run_pass(const Program& p, const Copies& copies,
   // The first round's is outside the loop, so that the state is still on its way meanwhile.
   prepare();
   if (threadIdx.x + 1 == blockDim.x && later_batch != head.batch) {
-    prefetch_head<Stored>(p, later.get(p, later_batch), head.head);
+    prefetch_head<Stored>(p, later.get(p.slots, later_batch), head.head);
   }
   tile.widen();
 
@@ -53,12 +53,7 @@ __device__ __forceinline__ bool run_pass(const Program& p, const Copies& copies,
       if (p.round > 1) at = Place(p.geometry, head, pass.index);
       float raw[4] = {};
       if (warp_has_rows(p, at)) apply_token(p, at, tile, channels, round, own_token, token, is_chunk, raw);
-      if (channels.finishes_whole_rounds() && !is_chunk) {
-        if (at.member == token) own_raw = {raw[0], raw[2]};
-        if (token + 1 < round.count) continue;
-        raw[0] = own_raw.x, raw[2] = own_raw.y;
-      }
-      channels.finish(raw, round, token, pass);
+      if (is_chunk || channels.is_due(raw, own_raw, round, token)) channels.finish(raw, round, token, pass);
     }
 
     if (round.end() == p.tokens) return true;

@@ -10,6 +10,9 @@ namespace mamba3::step {
 static_assert(kTileRows == 16, "the rows of an mma");
 static_assert(kGroupRanks == 4 && kMaxRound == 4, "a member of a quad stands for a rank, and for a token of a round");
 
+// For so many blocks of 128 threads on an SM. They are handed out in eights.
+constexpr int registers_for(int blocks) { return ptx::kRegistersPerSm / (128 * blocks) / 8 * 8; }
+
 // Unsigned, because a signed index makes every product with a 64-bit stride longer.
 struct Head {
   unsigned batch, head, group;
@@ -30,6 +33,11 @@ struct Place : Head {
         quad(thread % 32 / 4),
         member(thread % 4),
         row((pass * geometry.panel_warps + warp) * kTileRows + quad) {}
+
+  // One of its two channels, or the last if P has no such channel. For a warp that has rows.
+  __device__ __forceinline__ unsigned row_within(const Program& p, unsigned half) const {
+    return p.fills_tiles ? row + 8 * half : min(row + 8 * half, p.headdim - 1);
+  }
 };
 
 __device__ __forceinline__ bool warp_has_rows(const Program& p, const Place& at) {
@@ -48,21 +56,21 @@ __device__ __forceinline__ Slot slot_at(const Program& p, int64_t row) {
   return {static_cast<uint64_t>(row) < p.rows ? static_cast<unsigned>(row) : Slot::kNowhere};
 }
 
-// The row that a sequence reads, on its way from memory: only `get` waits for it.
+// The row that a sequence reads, or its position, on its way from memory: only `get` waits for it.
 class Source {
  public:
   // A hint does without the high word.
-  __device__ __forceinline__ Source(const Program& p, unsigned batch, bool is_hint = false) {
+  __device__ __forceinline__ Source(const Slots& all, unsigned batch, bool is_hint = false) {
     // threadIdx.y is 0. A value that is known to be uniform would move to a uniform register, and be waited for, at
     // once.
-    const char* const from = p.slots.data + batch * p.slots.stride + threadIdx.y;
-    low_ = ptx::load_global_if<uint32_t>(p.slots.data, from);
-    high_ = is_hint ? 0 : ptx::load_global_if<uint32_t>(p.slots.has_high_word, from + 4);
+    const char* const from = all.data + batch * all.stride + threadIdx.y;
+    low_ = ptx::load_global_if<uint32_t>(all.data, from);
+    high_ = is_hint ? 0 : ptx::load_global_if<uint32_t>(all.has_high_word, from + 4);
   }
 
-  __device__ __forceinline__ Slot get(const Program& p, unsigned batch) const {
+  __device__ __forceinline__ Slot get(const Slots& all, unsigned batch) const {
     const unsigned low = ptx::opaque(low_);
-    return {!p.slots.data ? batch : high_ == 0 && low < p.slots.limit ? low : Slot::kNowhere};
+    return {!all.data ? batch : high_ == 0 && low < all.limit ? low : Slot::kNowhere};
   }
 
  private:

@@ -32,6 +32,8 @@ Strided source_of(Input input, const StepParams& p) {
   const auto per_column = [](const View<1>& x) -> Strided { return {x.data, x.element, 0, 0, 0, 0, x.stride[0]}; };
   const View<1>& dt_bias = p.activations.dt_bias;
   const View<4>&k = p.pool.k, &angles = p.in.angles;
+  // The ring has what the pool would give, and a flush lands nothing.
+  if (p.ring.window && (input < kQ || p.shape.seqlen == 0)) return {};
   switch (input) {
     case kPreviousK:
       return {k.data, k.element, k.stride[0], k.stride[2], 0, k.stride[1], k.stride[3]};
@@ -152,7 +154,7 @@ Program::Program(const StepParams& p, const Device& device)
   prefetch_end = is_one_piece ? std::max<int64_t>(p.shape.batch - prefetch_distance, 0) : 0;
   early_blocks = is_one_piece && device.major >= 9 ? kEarlyBlocksPerSm * device.sm_count : 0;
 
-  set_layout(Layout(p.shape, device));
+  set_layout(Layout(p.shape, device, p.ring.window > 0));
   for (int input = 0; input < kInputCount; ++input) {
     const Strided source = source_of(static_cast<Input>(input), p);
     landings[input].element_bytes = source.data ? bytes_of(source.element) : 0;
@@ -160,6 +162,18 @@ Program::Program(const StepParams& p, const Device& device)
   if (p.activations.dt_bias)
     landings[kAdt].element_bytes = landings[kDt].element_bytes = sizeof(float);  // see activate
 }
+
+RingProgram::RingProgram(const StepParams& p, const Device& device)
+    : layout(p.shape, p.ring.window, p.ring.draft),
+      window(p.ring.window),
+      capacity(layout.capacity),
+      heads(p.shape.heads),
+      group_heads(p.shape.heads / p.shape.groups),
+      entries(p.ring.entries),
+      mimo_v(p.in.mimo_v),
+      positions(slots_of(p.ring.positions, int64_t{kLastPosition} + 1)),
+      mirror(Layout(p.shape, device, true).bytes),
+      is_mirrored(static_cast<int>(mirror + layout.entries()) <= shared_bytes_per_sm(device) / 2 - 1024) {}
 
 Copies::Copies(const StepParams& p, const Program& program) {
   for (int index = 0; index < kInputCount; ++index) {

@@ -2,7 +2,9 @@
 // which the threads share out. Were every thread to work out its own addresses, that would be most of its instructions.
 #pragma once
 
-#include "mamba3/step/geometry.h"
+#include <bit>
+
+#include "mamba3/step/ring_layout.h"
 #include "mamba3/step/step.h"
 
 namespace mamba3::step {
@@ -72,12 +74,12 @@ struct Program {
   }
 
   // Changes nothing in a 16-bit program of that instance, but shows the compiler what is in it.
-  template <Instance kInstance>
+  template <Instance kInstance, bool kHasRing = false>
   constexpr void assume() {
     fills_tiles = kInstance != Instance::kAnySizes;
     if constexpr (kInstance != Instance::kAnySizes) {
       constexpr Geometry usual(kUsual);
-      constexpr Layout layout(kUsual, kInstance == Instance::kUsualToken ? 1 : kMaxRound);
+      constexpr Layout layout(kUsual, kInstance == Instance::kUsualToken ? 1 : kMaxRound, kHasRing);
       if (kInstance == Instance::kUsualToken) tokens = rank_groups = 1, is_packed = false;
       headdim = kUsual.headdim, d_state = kUsual.d_state;
       ssm_has_vectors = true, options.keep_ranks = false;
@@ -97,6 +99,29 @@ struct Program {
       landings[input].offset = layout.inputs[input], landings[input].token_bytes = layout.token_bytes[input];
     }
   }
+};
+
+// Division of numbers below 2^31, by a multiplication.
+struct Divisor {
+  unsigned value, shift, multiplier;
+
+  constexpr explicit Divisor(unsigned by)
+      : value(by), shift(31 + std::bit_width(by - 1)), multiplier(ceil_div<uint64_t>(uint64_t{1} << shift, by)) {}
+
+  constexpr unsigned quotient(unsigned x) const { return uint64_t{x} * multiplier >> shift; }
+  constexpr unsigned remainder(unsigned x) const { return x - quotient(x) * value; }
+};
+
+// What a call with a ring has besides.
+struct RingProgram {
+  RingProgram(const StepParams& params, const Device& device);
+
+  RingLayout layout;
+  Divisor window, capacity, heads, group_heads;
+  View<3> entries, mimo_v;
+  Slots positions;
+  unsigned mirror;   // where shared memory has a copy of the entries,
+  bool is_mirrored;  // if it has room
 };
 
 struct Copies {

@@ -29,12 +29,7 @@ __device__ __forceinline__ void prepare_round(const Program& p, const Place& at,
                                               const Slot& source, Channels<T>& channels, OwnToken& own, float& phase) {
   const unsigned own_token = round.first + round.index_of(at);
   own.destination = pass.is_dry ? Slot{} : destination_of(p, at, source, own_token);
-  ptx::wait_for_copies();
-  __syncthreads();  // landed
-  if (is_given(p, kDtBias)) {
-    activate<T>(p, at, round);
-    __syncthreads();  // activated
-  }
+  land<T>(p, at, round);
   const float dt = Landed<T>(p, kDt, own_token).get(), trap = Landed<T>(p, kTrap, own_token).get();
   own.decay = exp(static_cast<Precise<T>>(Landed<T>(p, kAdt, own_token).get()));
   channels.take(round, sigmoid(trap) * dt, sigmoid(-trap) * dt * own.decay);

@@ -58,7 +58,7 @@ __device__ __forceinline__ bool find_packed_sequence(Program& p, const Head& at)
   p.first_token = start, p.tokens = max(start, end) - start;
   if (p.tokens > 0 && p.tokens <= longest) return true;
 
-  const Slot source = Source(p, at.batch).get(p, at.batch);
+  const Slot source = Source(p.slots, at.batch).get(p.slots, at.batch);
   fill_output<T>(p, at, source ? NAN : 0.f);
   if (p.tokens == 0 && p.out_slots && !p.stores_every_token) {
     copy_state(p, at.head, source, slot_at(p, load_index(p.out_slots, at.batch)));

@@ -46,9 +46,8 @@ struct Arguments {
 template <class Stored, Instance kInstance>
 constexpr int kBlocksPerSm = sizeof(Stored) == 2 && kInstance == Instance::kUsualToken ? 5 : 4;
 
-// They are handed out in eights.
 template <class Stored, Instance kInstance>
-constexpr int kRegisters = ptx::kRegistersPerSm / (128 * kBlocksPerSm<Stored, kInstance>) / 8 * 8;
+constexpr int kRegisters = registers_for(kBlocksPerSm<Stored, kInstance>);
 
 template <class T, class Stored, Instance kInstance>
 __global__ __maxnreg__((kRegisters<Stored, kInstance>)) void step_kernel(const __grid_constant__ Arguments arguments) {
@@ -64,14 +63,10 @@ __global__ __maxnreg__((kRegisters<Stored, kInstance>)) void step_kernel(const _
   ptx::follow_earlier_grids();
   if (p.is_packed && !find_packed_sequence<T>(p, head)) return;
 
-  const unsigned passes = p.geometry.passes;
 #pragma unroll 1
-  for (Pass pass{0, is_given(p, kNormWeight) && passes > 1};;) {
+  for (Pass pass = Pass::first(p);;) {
     if (!run_pass<T, Stored>(p, copies, head, pass)) return fill_output<T>(p, head, 0.f);
-    if (++pass.index >= passes) {
-      if (!pass.is_dry) return;
-      pass = {0, false};
-    }
+    if (!pass.advance(p)) return;
     __syncthreads();  // pass over
   }
 }

@@ -16,6 +16,12 @@ struct Activations {
   bool softplus_rate;  // and otherwise 1 + A from 0 on and 1 / (1 - A) below
 };
 
+struct RingParams {
+  View<3> entries;  // (rows, H, words): aligned to 16 bytes, and laid out as ring_layout.h says
+  View<1> positions;
+  int window, draft;  // 0 without a ring
+};
+
 // Every view may have any strides and any alignment, the Rows and `pool.ssm` too.
 struct StepParams {
   Shape shape;
@@ -30,6 +36,7 @@ struct StepParams {
   int64_t packed_tokens = 0;  // see `pack`
   Rows y;
   Activations activations = {};
+  RingParams ring = {};
 
   // Takes the one row of tokens as drafts with these bounds. `shape` becomes that of a batch of the longest drafts, and
   // a sequence's row of the inputs and of y is the number of its first token.
@@ -43,5 +50,8 @@ struct StepParams {
 };
 
 cudaError_t launch_step(const StepParams& params, const Device& device, cudaStream_t stream);
+
+// With no tokens this is a flush, whose only input is `in.mimo_v`, and which alone may have `out_slots`.
+cudaError_t launch_ring_step(const StepParams& params, const Device& device, cudaStream_t stream);
 
 }  // namespace mamba3::step

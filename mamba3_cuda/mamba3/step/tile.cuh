@@ -56,15 +56,24 @@ class Tile {
     }
   }
 
-  // h = decay h + values keys'. The sum is not left to mma, whose truncation would build up over a long memory.
+  // The first column, within its panel, of which a thread gives `update` the keys.
+  static __device__ __forceinline__ unsigned first_key(const Place& at) { return at.quad / 2 * kVector + at.quad % 2; }
+
+  // With a token's operands.
   __device__ __forceinline__ void update(const Program& p, const Place& at, float decay, const float (&values)[4],
                                          unsigned token, unsigned record) {
-    const float2* keys =
-        keys_of(p, token, record) + at.panel * kTileColumns + key_position<Stored>(at.quad / 2 * kVector + at.quad % 2);
+    const float2* keys = keys_of(p, token, record) + at.panel * kTileColumns + key_position<Stored>(first_key(at));
+    update(decay, values, [&](unsigned column) { return keys[key_position<Stored>(column)]; });
+  }
+
+  // h = decay h + values keys'. `keys_at` gives the thread's two keys, so many columns after its first. The sum is not
+  // left to mma, whose truncation would build up over a long memory.
+  template <class Keys>
+  __device__ __forceinline__ void update(float decay, const float (&values)[4], Keys keys_at) {
 #pragma unroll
     for (int i = 0; i < kRow; i += 2) {
       float product[4] = {};
-      multiply_add<T>(product, values, keys[key_position<Stored>(column_of(i))]);
+      multiply_add<T>(product, values, keys_at(column_of(i)));
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         float& h = h_[j / 2 * kRow + i + j % 2];

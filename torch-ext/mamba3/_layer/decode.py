@@ -62,9 +62,7 @@ def mix_step(
         axes = "B, S, H * P" if projected.dim() == 3 else "B, H * P"
         check_tensor("out", out, (projected.dtype,), projected.device, (axes, y_shape))
         check_written("out", out)
-    path, call = prepare(
-        "step", projected, mixer if ring is None else mixer._replace(path="torch"), None, cu_seqlens, state
-    )
+    path, call = prepare("step", projected, mixer, None, cu_seqlens, state)
     check_step_targets(call, targets)
     path.step(call, given, targets)
     return y

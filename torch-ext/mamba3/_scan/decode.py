@@ -96,8 +96,6 @@ def step(
     if cu_seqlens is None:
         check_range("v", "a draft length S", sizes.seqlen, 0, MAX_DRAFT)
     call = make_call("step", inputs, settings, sizes, cu_seqlens, state, chunk_size, path)
-    if ring is not None:
-        call = call._replace(path="torch")
     axes, y_shape = output_layout(sizes, settings.keep_ranks)
     if v.dim() == 3:
         axes, y_shape = axes.replace("S, ", ""), (y_shape[0], *y_shape[2:])

@@ -7,11 +7,16 @@ import torch
 from torch import Tensor
 
 from .._core.checks import INDEX_DTYPES, check_axes, check_tensor, check_untransformed, check_written
+from .._core.operators import in_place
+from .._ops import add_op_namespace_prefix, ops
 from .._state import State
 from . import torch_step
 from .plan import choose_path
 from .ring import Ring, check_is_ring, check_pool, check_ring
 from .rounding import check_seed
+
+_flush = in_place(ops.flush.default)
+torch.library.register_fake(add_op_namespace_prefix("flush"), lambda *call: None)
 
 
 def flush(
@@ -55,6 +60,8 @@ def flush(
             f"mimo_v: expected that of the steps for a state of rank {sizes.rank}, or ones if they had none"
         )
     check_seed(seed, sizes)
-    choose_path("step", sizes, path)
     with torch.no_grad():
-        torch_step.flush(pool, ring, sizes, slots, positions, out_slots, mimo_v, seed)
+        if choose_path("step", sizes, path) == "torch" or sizes.sequences == 0:
+            torch_step.flush(pool, ring, sizes, slots, positions, out_slots, mimo_v, seed)
+        else:
+            _flush(*state, *ring, positions, slots, out_slots, mimo_v, seed)

@@ -1,0 +1,161 @@
+// A head's ring as a block sees it: where its entries are, and what they weigh in the state after the newest of them.
+#pragma once
+
+#include "mamba3/step/shared.cuh"
+
+namespace mamba3::step {
+
+// Neighbouring entries, counted by their age from the newest.
+struct Span {
+  unsigned newest, count;
+
+  // The tokens from `begin` to `end`, and the one before them.
+  static __device__ __forceinline__ Span of(const RingProgram& r, unsigned begin, unsigned end) {
+    return {r.capacity.remainder(end), end - begin + 1};
+  }
+
+  __device__ __forceinline__ unsigned entry(const RingProgram& r, unsigned age) const {
+    return min(newest - age, newest - age + r.layout.capacity);
+  }
+
+  __device__ __forceinline__ Span with_later(const RingProgram& r, unsigned tokens) const {
+    return {min(newest + tokens, newest + tokens - r.layout.capacity), count + tokens};
+  }
+};
+
+// If shared memory has room, it mirrors the entries at the same offsets. They are then read there, and written twice.
+class History {
+ public:
+  __device__ __forceinline__ History(const RingProgram& ring, Slot slot, unsigned head)
+      : r_(ring), start_(reinterpret_cast<char*>(ring.entries.at<int32_t>(slot.index, head))) {}
+
+  __device__ __forceinline__ RingHeader& header() const { return *reinterpret_cast<RingHeader*>(start_); }
+
+  __device__ __forceinline__ char* stored(unsigned offset) const { return start_ + RingLayout::kLine + offset; }
+
+  __device__ __forceinline__ float* phases(unsigned entry) const {
+    return reinterpret_cast<float*>(stored(r_.layout.entries() + entry * r_.layout.phase));
+  }
+
+  template <class Value>
+  __device__ __forceinline__ const Value* at(unsigned entry, unsigned offset) const {
+    offset += entry * r_.layout.entry;
+    return reinterpret_cast<const Value*>(r_.is_mirrored ? shared + r_.mirror + offset : stored(offset));
+  }
+
+  template <class Value>
+  __device__ __forceinline__ void put(unsigned entry, unsigned offset, Value value) const {
+    offset += entry * r_.layout.entry;
+    *reinterpret_cast<Value*>(stored(offset)) = value;
+    if (r_.is_mirrored) *reinterpret_cast<Value*>(shared + r_.mirror + offset) = value;
+  }
+
+  // They can be read after ptx::wait_for_copies and a barrier.
+  __device__ __forceinline__ void start_copies(Span span) const {
+    if (!r_.is_mirrored) return;
+    const unsigned first = span.entry(r_, span.count - 1) * r_.layout.entry, end = first + span.count * r_.layout.entry;
+#pragma unroll 1
+    for (unsigned i = first + threadIdx.x * kVectorBytes; i < end; i += blockDim.x * kVectorBytes) {
+      const unsigned offset = min(i, i - r_.layout.entries());
+      ptx::copy_async<kVectorBytes>(shared + r_.mirror + offset, stored(offset));
+    }
+  }
+
+  // At position 0, the State's own k and v become the entry before the first token.
+  template <class T>
+  __device__ __forceinline__ void begin(const Program& p, Slot slot, unsigned head) const {
+#pragma unroll 1
+    for (unsigned i = threadIdx.x; i < p.rank * p.d_state; i += blockDim.x) {
+      const unsigned rank = i / p.d_state, column = i % p.d_state;
+      put(0, rank * r_.layout.key + column * sizeof(T), T(load<T>(p.pool.k, slot.index, rank, head, column)));
+    }
+#pragma unroll 1
+    for (unsigned row = threadIdx.x; row < p.headdim; row += blockDim.x) {
+      put(0, r_.layout.values + row * sizeof(T), T(load<T>(p.pool.v, slot.index, head, row)));
+    }
+  }
+
+ private:
+  const RingProgram& r_;
+  char* const start_;
+};
+
+// The state after a span's newest token is `decay` times the one after its oldest, plus each entry's V K' by a weight.
+template <class T>
+class Weights {
+  static_assert(kMaxWindow + kMaxDraft <= 32, "a lane for each age");
+
+ public:
+  // For a whole warp. Log decays are summed from the newest token back, so that one of -inf forgets only its past.
+  __device__ __forceinline__ Weights(const RingProgram& r, const History& history, Span span, unsigned age) {
+    const unsigned oldest = span.count - 1;
+    const EntryScalars own = *history.at<EntryScalars>(span.entry(r, min(age, oldest)), r.layout.scalars);
+    float log_decay = __shfl_up_sync(kAllLanes, own.log_decay, 1);
+    float weight = __shfl_up_sync(kAllLanes, own.previous_weight, 1);
+    if (age == 0) log_decay = weight = 0.f;
+    if (age < oldest) weight += own.own_weight;
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) log_decay = ptx::add_lane_below(log_decay, distance);
+    const float own_decay = exp(static_cast<Precise<T>>(log_decay));
+    own_ = age <= oldest ? own_decay * weight : 0.f;
+    decay = __shfl_sync(kAllLanes, own_decay, oldest);
+  }
+
+  __device__ __forceinline__ float of(unsigned age) const { return __shfl_sync(kAllLanes, own_, age); }
+
+  float decay;
+
+ private:
+  float own_;
+};
+
+// Eight keys, which are the depth of one product: eight entries at rank 1, and otherwise two entries by four ranks.
+// A member of a quad has keys 2 `member` and the next. Keys that do not exist repeat one that does, and weigh nothing.
+struct KeyGroup {
+  unsigned first_age, first_rank;
+
+  __device__ __forceinline__ unsigned age(const Program& p, unsigned key) const {
+    return first_age + (p.rank == 1 ? key : key % 2);
+  }
+
+  __device__ __forceinline__ unsigned rank(const Program& p, unsigned key) const {
+    return p.rank == 1 ? 0 : first_rank + key / 2;
+  }
+
+  template <class T>
+  __device__ __forceinline__ const T* key_at(const Program& p, const RingProgram& r, const History& history, Span span,
+                                             unsigned key) const {
+    return history.at<T>(span.entry(r, min(age(p, key), span.count - 1)), min(rank(p, key), p.rank - 1) * r.layout.key);
+  }
+};
+
+// Calls `visit(group, values)`, where `values` is the weighted V of those keys, as the left operand of a product.
+// `shares_of(rank)` gives mimo_v at the thread's two rows.
+template <class T, class Shares, class Visit>
+__device__ __forceinline__ void for_each_key_group(const Program& p, const RingProgram& r, const Place& at,
+                                                   const History& history, Span span, const Weights<T>& weights,
+                                                   Shares shares_of, Visit visit) {
+#pragma unroll 1
+  for (KeyGroup group{0, 0}; group.first_rank < p.rank_groups * kGroupRanks; group.first_rank += kGroupRanks) {
+    const unsigned rank = group.rank(p, 2 * at.member);
+    auto shares = shares_of(min(rank, p.rank - 1));
+    if (rank >= p.rank) shares = {};
+#pragma unroll 1
+    for (group.first_age = 0; group.first_age < span.count; group.first_age += p.rank == 1 ? 8 : 2) {
+      float values[4];
+#pragma unroll
+      for (int key = 0; key < 2; ++key) {
+        const unsigned age = group.age(p, 2 * at.member) + key;
+        const T* const v = history.at<T>(span.entry(r, min(age, span.count - 1)), r.layout.values);
+        const float weight = weights.of(age);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          values[2 * key + half] = to_operand<T>(static_cast<float>(v[at.row_within(p, half)]) * weight * shares[half]);
+        }
+      }
+      visit(group, values);
+    }
+  }
+}
+
+}  // namespace mamba3::step
