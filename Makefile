@@ -18,7 +18,7 @@ LOCAL = LOCAL_KERNELS='org/mamba3=$(CURDIR)/$(if $(and $(HAS_GPU),$(CUDA_VARIANT
 RUNNABLE = $(if $(HAS_GPU),,--backend cpu)
 
 .PHONY: environment build runnable test test-built test-hub test-newer demo lint time-build release dist publish rename clean
-.PHONY: sanitize sanitize-built test-as-card
+.PHONY: sanitize sanitize-built test-as-card report
 
 build: environment
 	$(PYTHON) -m tools.builder $(BUILD_FLAGS)
@@ -74,6 +74,12 @@ test-as-card: environment
 	  --output $(AS_CARD_FOLDER)/build $(BUILD_FLAGS)
 	LOCAL_KERNELS='org/mamba3=$(abspath $(AS_CARD_FOLDER))' MAMBA3_PLAN_FOR=$(AS_CARD),$(AS_CARD_SMS) \
 	  $(PYTHON) -m pytest -m gpu $(KERNEL_TESTS) $(TEST_FLAGS)
+
+# For the owner of a card that has not run the kernels.
+report: environment
+	$(if $(HAS_GPU),,$(error a report needs a CUDA device))
+	$(PYTHON) -m tools.builder --card $(THIS_CARD) $(BUILD_FLAGS)
+	LOCAL_KERNELS='org/mamba3=$(CURDIR)' $(PYTHON) -m tools.card_report --pytest '$(KERNEL_TESTS) $(TEST_FLAGS)'
 
 demo: runnable
 	$(LOCAL) $(PYTHON) examples/demo.py

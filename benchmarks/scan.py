@@ -2,12 +2,14 @@
 
     python benchmarks/scan.py [--cases 1.5b long] [--ranks 1] [--passes forward] [--path portable] [--dtype float32]
 
-The official kernels are timed if `mamba_ssm` can be imported. Their first call compiles for minutes.
+The official kernels are timed if `mamba_ssm` can be imported. Their first call compiles for minutes. With
+`--path portable` on a Hopper card, the official SISO kernels are held to mma.sync too, and the MIMO ones are left out.
 Memory is beyond the inputs, and `kept` is beyond y too. `x time` and `x peak` are the growth at ten times the length.
 """
 
 import importlib.util
 import itertools
+import os
 import statistics
 import time
 from typing import Any, Callable, NamedTuple, Optional
@@ -207,6 +209,10 @@ def main() -> None:
 
     m3 = load_package()
     official = not args.no_official and args.dtype == "bfloat16" and importlib.util.find_spec("mamba_ssm") is not None
+    # Triton has a switch that keeps wgmma out of its kernels. TileLang does not read it.
+    without_wgmma = args.path == "portable" and torch.cuda.get_device_capability()[0] == 9
+    if without_wgmma:
+        os.environ["DISABLE_MMA_V3"] = "1"
     ceilings = measure_ceilings()
     report = Report("scan", COLUMNS, args)
 
@@ -220,7 +226,7 @@ def main() -> None:
             report.add(short)
             report.add({**long, "x time": long["us"] / short["us"], "x peak": long["peak MiB"] / short["peak MiB"]})
         elif name in CASES:
-            report.add(row_of(name, CASES[name], rank, op, official))
+            report.add(row_of(name, CASES[name], rank, op, official and not (without_wgmma and rank > 1)))
     if "small" in args.cases:
         report.add({"case": "small", "rank": 1, "pass": "forward", "dtype": "float32", "us": small_model_us(m3)})
 

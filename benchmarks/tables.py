@@ -140,6 +140,12 @@ def portable() -> str:
     return table("us", recorded("scan"), lines, groups, [US])
 
 
+def equal_terms() -> str:
+    rows = recorded("scan", dtype="bfloat16", case="1.5b", rank=1)
+    lines = {"wgmma: `hopper`": {"path": "hopper"}, "mma.sync: `portable`": {"path": "portable"}}
+    return table("1.5b, SISO forward, us", rows, lines, {"ours": {"pass": FORWARD}}, [US, *OFFICIAL])
+
+
 def cliffs() -> str:
     row = max(recorded("cliffs", path=None), key=lambda row: row["x per token"])
     return (
@@ -245,6 +251,7 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "memory": memory,
     "scaling": scaling,
     "portable": portable,
+    "equal_terms": equal_terms,
     "cliffs": cliffs,
     "step": step,
     "layer": layer,
