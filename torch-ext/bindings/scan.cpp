@@ -42,9 +42,33 @@ bool has_huge_stride(const Tensor& x) {
   return std::ranges::any_of(x.strides().slice(1), [](int64_t stride) { return stride >= 1 << 30; });
 }
 
+// Whether q or k is expanded from one group.
+bool repeats_one_group(const Tensor& keys) { return keys.size(keys.dim() - 2) > 1 && keys.stride(keys.dim() - 2) == 0; }
+
+// Expanded keys stay so, even if their one group has to be copied.
+Tensor with_readable_keys(const Tensor& keys) {
+  if (!repeats_one_group(keys)) return with_readable_rows(keys);
+  const int64_t groups = keys.dim() - 2;
+  std::vector<int64_t> one_group = keys.sizes().vec();
+  one_group[groups] = 1;
+  const Tensor group = with_readable_rows(window(keys, 0, one_group, keys.strides().vec()));
+  std::vector<int64_t> strides = group.strides().vec();
+  strides[groups] = 0;
+  return window(group, 0, keys.sizes().vec(), strides);
+}
+
+// Groups at one address are one to the kernels, unless each is owed a gradient of its own.
+Shape shape_to_scan(const CallTensors& call, bool wants_key_gradients) {
+  Shape shape = call.shape();
+  if (shape.groups > 1 && !wants_key_gradients && repeats_one_group(*call.q) && repeats_one_group(*call.k))
+    shape.groups = 1;
+  return shape;
+}
+
 // Copies the few views that the kernels cannot read in place.
 void make_readable(CallTensors& call) {
-  for (OptionalTensor* rows : {&call.q, &call.k, &call.v, &call.z}) {
+  call.q = with_readable_keys(*call.q), call.k = with_readable_keys(*call.k);
+  for (OptionalTensor* rows : {&call.v, &call.z}) {
     if (*rows) *rows = with_readable_rows(**rows);
   }
   for (OptionalTensor* x : {&call.q, &call.k, &call.v, &call.z, &call.adt, &call.dt, &call.trap, &call.angles}) {
@@ -104,7 +128,7 @@ void* checkpoints_in(const OptionalTensor& room, const scan::PathSpec& path, con
 
 Tensor run_forward(const CallTensors& call, const scan::Path& path, const Options& options, const Boundary& boundary,
                    const OnCard& card, const OptionalTensor& out, const OptionalTensor& checkpoints = {}) {
-  const Shape s = call.shape();
+  const Shape s = shape_to_scan(call, false);
   const Tensor y = out                  ? *out
                    : options.keep_ranks ? empty(*call.v, {s.batch, s.seqlen, s.rank, s.heads, s.headdim})
                                         : empty(*call.v, {s.batch, s.seqlen, s.heads, s.headdim});
@@ -169,7 +193,7 @@ void run_scan_backward(CallTensors call, const std::string& path_name, Options o
   }
   const scan::Path& path = find_path(path_name, Op::kBackward, call, card.device);
   if (path.spec.backward(call.shape(), card.device).widens_under_norm) widen_for_norm(call, dy, options);
-  const BackwardParams params{.shape = call.shape(),
+  const BackwardParams params{.shape = shape_to_scan(call, gradients.q || gradients.k),
                               .in = call.inputs(),
                               .options = settled(options, call.shape()),
                               .initial = call.state.views(),

@@ -19,11 +19,13 @@ cudaError_t describe_rows(CUtensorMap& map, const Rows& rows, const Shape& shape
   static const auto encode = find_encoder();
   if (!encode) return cudaErrorInsufficientDriver;
 
-  // An axis of length 1 has stride 0 in a View, and TMA wants a positive one.
+  // An axis of length 1 has stride 0 in a View, and gets the least positive one.
   const auto bytes = [&](int axis) -> cuuint64_t { return rows.stride[axis] ? 2 * rows.stride[axis] : 16; };
   const cuuint64_t lengths[] = {cuuint64_t(sizes.width), cuuint64_t(shape.seqlen), cuuint64_t(sizes.ranks),
                                 cuuint64_t(sizes.heads), cuuint64_t(shape.batch)};
-  const cuuint64_t strides[] = {bytes(1), bytes(2), bytes(3), bytes(0)};
+  // Only q and k that are expanded from one group have several heads at one address.
+  const cuuint64_t strides[] = {bytes(1), bytes(2), sizes.heads > 1 ? cuuint64_t(2 * rows.stride[3]) : bytes(3),
+                                bytes(0)};
   const cuuint32_t box[] = {64, cuuint32_t(tile_tokens(shape)), cuuint32_t(sizes.ranks), 1, 1};
   const cuuint32_t steps[] = {1, 1, 1, 1, 1};
   const CUresult result = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, rows.data, lengths, strides, box, steps,
