@@ -43,6 +43,11 @@ Plan scan_plan(const PathSpec& path, Op op, const Shape& s, const Device& device
     scan::take_backward_buffers(arena, path, s, device, schedule, {});
   }
   if (split.cuts > 0) reason += "; long sequences are split, because whole ones would leave SMs idle";
+  if (s.dtype == DType::kFloat32) {
+    reason +=
+        "; float32 takes several times as long as bfloat16: give a layer scan_dtype=torch.bfloat16 or use autocast, or "
+        "allow TF32 with torch.set_float32_matmul_precision('high')";
+  }
   const int shared_bytes = path.sweep(s, device).shared_bytes;
   return {path.name,    scan::tile_tokens(s), split.cuts_per_row + 1, shared_bytes,
           arena.used(), std::move(reason),    checkpoints.bytes};

@@ -6,7 +6,7 @@ from ._context.scan import context_parallel
 from ._conv import causal_conv1d_fn, causal_conv1d_reference, causal_conv1d_update
 from ._core.caches import InferenceParams
 from ._layer.mixed_batch import Decodes, Prompts
-from ._layer.module import Mamba3
+from ._layer.module import Mamba3, set_batch_invariant
 from ._layer.parallel import set_context_group
 from ._layer.standalone import Mamba3Mixer
 from ._layer.tensor_parallel import gather_heads, shard_heads, sharded_gradient_norm
@@ -102,6 +102,7 @@ __all__ = [
     "selective_scan_reference",
     "selective_state_update",
     "selective_state_update_reference",
+    "set_batch_invariant",
     "set_context_group",
     "shard_heads",
     "sharded_gradient_norm",

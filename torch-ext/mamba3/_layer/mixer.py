@@ -14,6 +14,7 @@ from .._scan.sizes import Sizes, count_sequences
 A_ACTIVATIONS = ("heavy_tail", "softplus")
 SCAN_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 ROW_ALIGNMENT = 8  # elements
+_SOFTPLUS_THRESHOLD = 20  # as in torch
 
 
 class Mixer(NamedTuple):
@@ -39,6 +40,7 @@ class Mixer(NamedTuple):
     A_activation: str
     chunk_size: Optional[int]
     path: Optional[str]
+    batch_invariant: bool
 
 
 MIXER_TENSOR_COUNT = Mixer._fields.index("headdim")
@@ -75,6 +77,7 @@ def mixer_of(layer: Any, dtype: torch.dtype) -> Mixer:
         A_activation=getattr(layer, "A_activation", A_ACTIVATIONS[0]),
         chunk_size=layer.chunk_size,
         path=getattr(layer, "path", None),
+        batch_invariant=getattr(layer, "batch_invariant", False),
     )
 
 
@@ -148,6 +151,20 @@ def heavy_tail_activation(x: Tensor) -> Tensor:
     return torch.where(x < 0, 1 / (1 + x.abs()), 1 + x)
 
 
+def _softplus_anywhere(x: Tensor) -> Tensor:
+    """On the CPU, `F.softplus` rounds the elements at the end of a tensor otherwise than the rest."""
+    return torch.where(x > _SOFTPLUS_THRESHOLD, x, x.clamp_max(_SOFTPLUS_THRESHOLD).exp().log1p())
+
+
+def _mean_in_one_order(x: Tensor) -> Tensor:
+    """Over the last axis, which stays. The order of `torch.mean` depends on how many rows there are."""
+    count = x.shape[-1]
+    while (width := x.shape[-1]) > 1:
+        first, second = F.pad(x, (0, width % 2)).chunk(2, -1)
+        x = first + second
+    return x / count
+
+
 def scan_arguments(
     projected: Tensor, mixer: Mixer, starts: Optional[Tensor] = None
 ) -> tuple[list[Tensor], dict[str, Any]]:
@@ -163,10 +180,14 @@ def scan_arguments(
 
     def normalised(rows: Tensor, weight: Tensor, eps: float) -> Tensor:
         rows = torch.unflatten(rows, -1, key_shape).to(real)
-        return (rows * torch.rsqrt(rows.square().mean(-1, keepdim=True) + eps) * weight).to(projected.dtype)
+        mean_square = (
+            _mean_in_one_order(rows.square()) if mixer.batch_invariant else rows.square().mean(-1, keepdim=True)
+        )
+        return (rows * torch.rsqrt(mean_square + eps) * weight).to(projected.dtype)
 
-    dt, A = F.softplus(dt.to(real) + mixer.dt_bias), A.to(real)
-    rate = F.softplus(A) if mixer.A_activation == "softplus" else heavy_tail_activation(A)
+    softplus: Any = _softplus_anywhere if mixer.batch_invariant else F.softplus
+    dt, A = softplus(dt.to(real) + mixer.dt_bias), A.to(real)
+    rate = softplus(A) if mixer.A_activation == "softplus" else heavy_tail_activation(A)
     adt = -rate.clamp_min(mixer.A_floor) * dt
     if starts is not None:
         adt = adt.masked_fill(starts.unsqueeze(-1), -math.inf)

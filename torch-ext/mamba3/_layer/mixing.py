@@ -17,6 +17,7 @@ from .mixer import MIXER_TENSOR_COUNT, Mixer, check_mixer, scan_arguments, sizes
 
 # Training repeats a few calls in every layer and step. These have been checked and planned, and hold no tensor.
 _checked: dict[Hashable, Call] = {}
+_FIRST_SETTING = Call._fields.index("chunk_size")
 
 
 def prepare(
@@ -29,12 +30,22 @@ def prepare(
         layouts = [None if x is None else (x.shape, x.dtype, x.device) for x in (*inputs, cu_seqlens)]
         signature = (*layouts, *mixer[MIXER_TENSOR_COUNT:], projected.dtype == torch.float32 and allows_tf32())
     if signature is not None and (known := _checked.get(signature)) is not None:
-        call = Call(inputs, options, known.sizes, cu_seqlens, None, known.chunk_size, known.path, known.tf32)
+        call = Call(inputs, options, known.sizes, cu_seqlens, None, *known[_FIRST_SETTING:])
     else:
         check_mixer(projected, mixer)
         sizes = sizes_of(projected, mixer.B_bias, mixer.headdim, mixer.num_angles, cu_seqlens)
         path = None if op == "step" and mixer.path == "hopper" else mixer.path  # which has no step of its own
-        call = make_call(op, inputs, options, sizes, cu_seqlens, state, mixer.chunk_size, path)
+        call = make_call(
+            op,
+            inputs,
+            options,
+            sizes,
+            cu_seqlens,
+            state,
+            mixer.chunk_size,
+            path,
+            mixer.batch_invariant and op != "step",
+        )
         if signature is not None:
             if len(_checked) >= MAX_OUTLINES:
                 _checked.clear()

@@ -32,6 +32,7 @@ class MixerModule(RecordsActivation):
     """What `Mamba3` and `Mamba3Mixer` share, which is all that does not need the projections."""
 
     scan_dtype: Optional[torch.dtype] = None
+    batch_invariant: bool = False
     head_shard: Optional[HeadShard] = None
     head_group: Any = None  # see shard_heads
 
@@ -121,6 +122,8 @@ class Mamba3(MixerModule):
         path: force "hopper", "portable" or "torch".
         scan_dtype: what float32 activations are cast to between the two projections, as a dtype or its name. The
             official SISO layer uses torch.bfloat16. Activations of another dtype, as under autocast, stay as they are.
+        batch_invariant: between the two projections, a sequence has the same bits alone, in any batch and anywhere in a
+            pack. It holds for `forward` and `prefill`.
 
     `rope_fraction` may be anything from 0, which is no rotation, to 1. `fuse_pregate_headwise_norm`, `dropout` and
     `n_layer` change nothing, `chunk_size` is a hint, and an unknown keyword draws a warning.
@@ -161,6 +164,7 @@ class Mamba3(MixerModule):
         A_activation: Optional[str] = None,
         path: Optional[str] = None,
         scan_dtype: Union[torch.dtype, str, None] = None,
+        batch_invariant: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__()
@@ -180,6 +184,7 @@ class Mamba3(MixerModule):
         self.chunk_size, self.layer_idx, self.path = chunk_size, layer_idx, path
         if scan_dtype is not None:
             self.scan_dtype = _read_scan_dtype(scan_dtype)
+        self.batch_invariant = bool(batch_invariant)
         self.context_group = None  # see set_context_group
         self._check_settings()
         self.nheads = self.d_inner // headdim
@@ -307,6 +312,15 @@ class Mamba3(MixerModule):
     ) -> Sequence[Tensor]:
         """Under its official name, because subclasses that rewrite `forward` call it."""
         return states_of(self, inference_params, batch_size, calls.allocate_cache, initialize_states)
+
+
+def set_batch_invariant(module: nn.Module, is_on: bool = True) -> None:
+    """Set `batch_invariant` on every Mamba-3 layer in `module`. Layers of other kinds have no such setting."""
+    layers = [layer for layer in module.modules() if isinstance(layer, MixerModule)]
+    if not layers:
+        raise ValueError(f"module: expected a Mamba3 layer in the {type(module).__name__}, and found none")
+    for layer in layers:
+        layer.batch_invariant = bool(is_on)
 
 
 def _read_scan_dtype(given: Union[torch.dtype, str]) -> torch.dtype:

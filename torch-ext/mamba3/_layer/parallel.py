@@ -49,6 +49,8 @@ def scan_across_ranks(
     initial_state: Sequence[Tensor] | None,
     return_state: bool,
 ) -> tuple[Tensor, State | None]:
+    if getattr(layer, "batch_invariant", False):
+        raise ValueError("batch_invariant: a sequence that ranks share is cut where their slices end; switch one off")
     projected, dtype = in_scan_dtype(layer, layer.in_proj(u))
     mixer = mixer_of(layer, projected.dtype)
     tensors, options = scan_arguments(projected, mixer)
