@@ -1,4 +1,4 @@
-"""Time of `step` against the roofline, and what slots, drafts, stochastic rounding and an eager call cost.
+"""Time of `step` against the roofline, and what slots, drafts, a ring, stochastic rounding and an eager call cost.
 
     python benchmarks/step.py [--batches 1 128] [--ranks 1] [--states float32] [--json FILE]
 
@@ -16,7 +16,7 @@ from report import Report, load_package, make_parser
 from scan import D_STATE, DTYPE, HEADDIM, NUM_ANGLES, Call, Case, make_call
 from timing import Ceilings, Work, graph_us, measure_ceilings
 
-NHEADS, LAYERS, DRAFT = 64, 24, 4
+NHEADS, LAYERS, DRAFT, WINDOW = 64, 24, 4, 8
 TOKEN_AXIS = {"q": 1, "k": 1, "v": 1, "z": 1, "angles": 1, "adt": 2, "dt": 2, "trap": 2}
 # Those that start with `x` are multiples of `us`.
 COLUMNS = {
@@ -30,6 +30,11 @@ COLUMNS = {
     "x draft": ".2f",
     "x seed": ".2f",
     "host us": ".1f",
+    "ring us": ".2f",
+    "ring draft us": ".1f",
+    "stored draft us": ".1f",
+    "ring share": ".0%",
+    "ring draft share": ".0%",
 }
 
 
@@ -47,6 +52,36 @@ def host_us(work: Work, calls: int = 100, samples: int = 9) -> float:
             work()
         times.append(time.perf_counter() - start)
     return 1e6 * statistics.median(times) / calls
+
+
+def with_ring(m3: Any, pools: list[Any], call: Call, draft: Call, length: int) -> tuple[float, float]:
+    """The time of a step, and the ring's bytes as a share of the pool's. Half of a draft is kept.
+
+    Rows start one after another, so that they do not fold together. A replay goes through a whole window, so that a
+    small batch folds its share.
+    """
+    rings = [m3.allocate_ring(pool, WINDOW, length) for pool in pools]
+    rows = torch.arange(len(pools[0].ssm), device="cuda")
+    positions, kept = -(rows % WINDOW), max(length // 2, 1)
+
+    def advance(inputs: Call, slots: torch.Tensor, tokens: int) -> None:
+        for pool, ring in zip(pools, rings):
+            m3.step(**inputs, state=pool, slots=slots, ring=ring, positions=positions)
+        positions.add_(tokens)
+
+    for _ in range(WINDOW):
+        advance(call, rows.where(positions >= 0, -1), 1)
+    us = graph_us(lambda: advance(call if length == 1 else draft, rows, kept), calls=WINDOW // kept, samples=3)
+    return us / len(pools), rings[0].entries.nbytes / sum(part.nbytes for part in pools[0])
+
+
+def stored_draft_us(m3: Any, pools: list[Any], draft: Call) -> float:
+    """A draft that can be rolled back without a ring: each token's state is stored in a row of its own."""
+    batch = len(pools[0].ssm)
+    large = [m3.State(*map(torch.cat, zip(*pools[first : first + DRAFT]))) for first in range(0, LAYERS, DRAFT)]
+    candidates = torch.arange(batch * DRAFT, device="cuda").view(batch, DRAFT)
+    indices = {"slots": candidates[:, 0], "out_slots": candidates}
+    return graph_us(lambda: [m3.step(**draft, state=pool, **indices) for pool in large], samples=3) / len(large)
 
 
 def measure(m3: Any, batch: int, state: str, rank: int, ceilings: Ceilings) -> Row:
@@ -82,6 +117,9 @@ def measure(m3: Any, batch: int, state: str, rank: int, ceilings: Ceilings) -> R
         "x draft": step_us(**draft) / us,
         "host us": host_us(lambda: m3.step(**call, state=pools[0], slots=slots)),
     }
+    row["ring us"], row["ring share"] = with_ring(m3, pools, call, draft, 1)
+    row["ring draft us"], row["ring draft share"] = with_ring(m3, pools, call, draft, DRAFT)
+    row["stored draft us"] = stored_draft_us(m3, pools, draft)
     if state != "float32":
         row["x seed"] = step_us(**call, seed=seed) / us
     return row

@@ -114,6 +114,29 @@ def test_a_draft_with_any_strides_gives_the_bits_of_single_steps(target, spec):
 
 
 @on(PORTABLE)
+@siso_and_mimo
+def test_packed_drafts(target, spec):
+    layer, u, state = make_mixer(target, batch=1, tokens=(9,), rows=4, **spec)
+    bounds, slots = torch.tensor([[0, 2, 2, 8], [3, 1, 0, 0]], device=target.device)
+    indices = {"cu_seqlens": bounds, "slots": slots[:3]}
+    assert_close(step(layer, u, state, **indices), exact_step(layer, u, state, **indices), BF16)
+
+
+@on(PORTABLE)
+@siso_and_mimo
+@pytest.mark.parametrize("draft", [1, 5])
+def test_a_ring(target, spec, draft):
+    layer, u, state = make_mixer(target, tokens=(10,), is_outproj_norm=True, **spec)
+    want, ring = exact_step(layer, u, state), m3.allocate_ring(state, 4, draft)
+    ys, positions = [], torch.zeros(2, dtype=torch.int32, device=target.device)
+    for tokens in u.split(draft, 1):
+        ys.append(layer.step(tokens, *state, ring=ring, positions=positions)[0])
+        positions += draft
+    m3.flush(state, ring, positions=positions, mimo_v=getattr(layer, "mimo_x", None))
+    assert_close({"y": torch.cat(ys, 1), **named_state("state", state)}, want, BF16)
+
+
+@on(PORTABLE)
 def test_the_seed_reaches_the_kernel(target):
     layer, u, state = make_mixer(target)
     state = state._replace(ssm=state.ssm.to(BF16))

@@ -5,6 +5,7 @@ import sys
 import torch
 
 from .family_cases import CONVOLUTION, MAMBA2, MIXES, NORMS, mamba1_cases
+from .ring_cases import RING
 from .scan_cases import LAYER, STEP, scan_cases
 
 DRIVERS = {
@@ -12,6 +13,7 @@ DRIVERS = {
     "portable": list(scan_cases("portable")),
     "mamba1": list(mamba1_cases()),
     "step": STEP,
+    "ring": RING,
     "layer": LAYER,
     "mamba2": MAMBA2,
     "conv": CONVOLUTION,

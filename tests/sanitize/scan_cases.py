@@ -100,7 +100,18 @@ def step(device, seqlen, is_aligned=True, headdim=64, d_state=128, **spec):
     m3.step(**call, out_slots=out_slots, seed=torch.tensor(5, device=device))
 
 
+def packed_step(device, bounds, **spec):
+    target = target_on(device, "portable")
+    call = make_call(target, lengths=(10, 10, 10), nheads=2, headdim=64, d_state=128, state=True, **spec)
+    call.update(state=call.pop("initial_state"), cu_seqlens=torch.tensor(bounds, device=device), path=target.path)
+    m3.step(**call, out_slots=torch.tensor([0, -1, 2], device=device), seed=torch.arange(3, device=device)[:, None])
+    m3.step(**call, out_slots=torch.tensor([[-1, 0, -1], [1, -1, -1], [-1, -1, 2]], device=device))
+
+
 STEP = [
+    Case(packed_step, {"bounds": [1, 4, 4, 13], "ssm_dtype": BF16}),
+    Case(packed_step, {"bounds": [0, 2, 27, 30], "rank": 4, "norm": True, "dtype": F32}),
+    Case(packed_step, {"bounds": [25, 10**6, -3, 2]}, ("memcheck",)),
     *(
         Case(step, {"seqlen": seqlen, "rank": rank, "ssm_dtype": ssm_dtype})
         for seqlen in (1, 6)
