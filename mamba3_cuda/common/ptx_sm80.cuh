@@ -27,6 +27,18 @@ __device__ __forceinline__ uint32_t opaque(uint32_t x) {
   return x;
 }
 
+__device__ __forceinline__ void multiply_if(bool wanted, float& x, float factor) {
+  asm("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mul.f32 %0, %0, %2; }"
+      : "+f"(x)
+      : "r"(static_cast<int>(wanted)), "f"(factor));
+}
+
+// __byte_perm, which the compiler cannot turn into other instructions.
+__device__ __forceinline__ uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+  return low;
+}
+
 __device__ __forceinline__ float round_to_tf32(float x) {
   uint32_t bits;
 #if __CUDA_ARCH__ >= 900

@@ -1,8 +1,8 @@
-"""Steps that are zero, tiny or negative. The fragment kernels divide by a token's weight to find its gradient."""
+"""Steps that are zero, tiny or negative. The gradient kernel divides by a token's weight to find its gradient."""
 
 import pytest
 import torch
-from support import CPU, FRAGMENTS, check_backward, check_forward, make_call, on, siso_and_mimo
+from support import CPU, FRAGMENTS, HOPPER, check_backward, check_forward, make_call, on, siso_and_mimo
 
 
 def random_signs(x):
@@ -25,7 +25,7 @@ STEPS = {
 }
 
 
-@on(CPU, FRAGMENTS)
+@on(CPU, FRAGMENTS, HOPPER)
 @siso_and_mimo
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("steps", STEPS)

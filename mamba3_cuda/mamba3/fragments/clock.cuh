@@ -143,8 +143,8 @@ struct Mask {
 
   // Stores products * M. Calls visit(is_own, i, product, stored) for each pair of elements i and i + 1 that lies in the
   // octet of its row's token, with the one that may be of that very token. It is, in the lanes with c = g / 2.
-  template <class T, class Visit>
-  static __device__ __forceinline__ void store(Tile& to, const Accumulator& products, const Scalars<kTokens>& scalars,
+  template <class T, class To, class Visit>
+  static __device__ __forceinline__ void store(To& to, const Accumulator& products, const Scalars<kTokens>& scalars,
                                                const Place& at, Visit visit) {
     const int first_row = 16 * at.warp % kTokens + at.g;
     float row_cs[2], row_w[2], gamma[2];

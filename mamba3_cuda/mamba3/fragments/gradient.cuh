@@ -1,22 +1,88 @@
-// The fragment gradient kernel: four warps take one panel of one tile through a chunk of heads, and keep their sum of
-// dq and of dk in registers.
-//
-// The sweeps have recorded S, dS and dY for every tile, so tiles are independent. With the mask M,
-//
-//   scores = (dY V') * M        dQ' = S' dY' from_start + K' scores'        dK' = dS' V' to_end + Q' scores
-//
-// and dq, dk are those turned back by the head's own phases. All four have N along their rows, as keys.cuh makes them.
-// So Q' and K' are left operands as they stand and never pass through shared memory, and a thread finds both halves of
-// a pair, and their gradients, in its own registers. A head has two barriers:
+// The gradient kernel with mma.sync. A block is the four warps of gradient_panel.cuh, which also load the records and
+// make the scalars and the scores. A head has two barriers:
 //
 //   barrier       all warps have written                     all warps have read
 //   record_ready  S, dS, dY, V, the scalars; the last sums   the last head's scores
 //   scores_ready  the scores                                 S, dS, dY and V; the last head's sums and scalars
 #pragma once
 
-#include "mamba3/fragments/gradient_times.cuh"
+#include "mamba3/fragments/channels.cuh"
+#include "mamba3/fragments/gradient_panel.cuh"
+#include "mamba3/fragments/kernels.h"
+#include "mamba3/fragments/record.cuh"
 
 namespace mamba3::fragments {
+
+// A layer is one panel of one slice.
+template <int R>
+struct PanelWork : GradientWork {
+  HeadCursor<const Record<R>> records;
+  HeadCursor<const Weights<R>> weights;
+  HeadCursor<char> v;
+
+  __device__ __forceinline__ void find(const GradientParams& p) {
+    // The blocks of the first panel start first, because they have the angles and take longer.
+    const uint32_t per_panel = gridDim.x / p.sizes.panels;
+    const TileWork own =
+        find_tile(p, Columns<R>::kTokens, blockIdx.x % per_panel * p.sizes.panels + blockIdx.x / per_panel);
+    locate(p, own, 1, own.tile);
+    const uint64_t strands = slices(p.shape);
+    records = {&Record<R>::of(p.buffers.records, p.sizes, own.record(p, 0, slice)), strands * p.sizes.record_bytes};
+    weights = {&Weights<R>::of(p.buffers.staging.arranged, p.shape, first_head, slice), strands * sizeof(Weights<R>)};
+    v = {start_of_strand(p.in.v, row, first_head, slice), p.in.v.stride[3] * sizeof(uint16_t)};
+  }
+};
+
+template <int R>
+struct GradientMemory {
+  // Of the tile.
+  KeyTile raw_keys[2];  // by Side
+  TileRates<R> rates;
+
+  // Of the head.
+  Tile dy, states[2];
+  Tile values;  // V'; each warp's band first holds its channels of v
+  Tile scores;
+  float own_products[R][kRows];
+  RowTable<R> biases[2], mimo_v;
+  HeadScalars<R> heads[2];  // this one's, and the last or the next one's
+  WarpSums<R> sums[1];
+
+  PanelWork<R> work;
+
+  __device__ __forceinline__ TokenBand<R>& v(const Place& at) {
+    static_assert(sizeof(TokenBand<R>) <= sizeof(Tile::Band));
+    return *reinterpret_cast<TokenBand<R>*>(&values.bands[at.warp]);
+  }
+};
+
+// The products that PanelGradient asks for. They skip the blocks in which the mask is zero.
+template <class T, int R>
+struct WarpScores {
+  using ScoreMask = Mask<R, RowsAre::kQueries>;
+  static constexpr bool kHasSweepsKeys = true;
+
+  const Tile& tile;
+  const Place& at;
+
+  __device__ __forceinline__ void start_keys(Accumulator& dk, const Fragments& q) const {
+#pragma unroll
+    for (int i = 0; i < kBlocks * kBlocks; ++i) {
+      const int band = i / kBlocks, block = i % kBlocks;
+      if (!ScoreMask::is_zero(band, block)) multiply<T>(dk, block, q[band], tile.right_over_rows(band, block, at));
+    }
+  }
+
+  __device__ __forceinline__ void start_queries(Accumulator& dq, const Fragments& k) const {
+#pragma unroll
+    for (int i = 0; i < kBlocks * kBlocks; ++i) {
+      const int block = i / kBlocks, band = i % kBlocks;
+      if (!ScoreMask::is_zero(band, block)) multiply<T>(dq, band, k[block], tile.right_over_columns(band, block, at));
+    }
+  }
+
+  __device__ __forceinline__ void finish(Accumulator&, Fragments& keys) const { pin(keys); }
+};
 
 template <class T, int R>
 class Gradient {
@@ -25,7 +91,7 @@ class Gradient {
       : p_(p), shared_(shared), at_(at) {}
 
   __device__ __forceinline__ void run() {
-    if (uniform(work_.remaining) == 0) return clear_bias_sums();
+    if (uniform(work_.remaining) == 0) return panel_.clear_bias_sums(work_);
     start();
     __syncwarp();  // or ptxas takes the loop for divergent
 #pragma unroll 1
@@ -33,65 +99,40 @@ class Gradient {
       if (step < heads_) make_values();
       __syncthreads();  // record_ready
 
-      HeadClock clock;
-      if (keeps_clock()) clock.fetch(p_.in, work_.timelines, work_.at_step(step + 1), at_);
-      if (step > 0) StepGradients<R>::write(p_, shared_, step - 1, at_);
+      HeadClock<T, R> clock;
+      if (clock.is_kept_at(at_)) clock.fetch(p_.in, work_.timelines, work_.at_step(step + 1), at_);
+      if (step > 0) write_step_gradients(p_, work_, step - 1, shared_.heads[(step - 1) % 2], shared_.sums, at_);
       __syncwarp();
       if (step == heads_) break;
+      const Head<R> head{work_, step, shared_.heads[step % 2], shared_.sums[0]};
       const float phase = is_turned_ ? work_.phases[step][at_.thread / 4] : 0;
       Accumulator dx[2] = {};
       multiply_values(step, dx[kKeySide]);
-      Edge edge = multiply_state(step, dx[kQuerySide]);
-      const Moment next = keeps_clock() ? clock.finish(at_) : Moment{};
+      const Edge edge = multiply_state(head, dx[kQuerySide]);
+      const Moment next = clock.is_kept_at(at_) ? clock.finish(at_) : Moment{};
       __syncthreads();  // scores_ready
 
-      write_scalars(next, step + 1);
+      if (clock.is_kept_at(at_)) clock.write(next, work_.remaining, shared_.heads[(step + 1) % 2], at_);
       fill_record(step + 1);
       Fragments keys[2];
-      const Phases<R> phases = make_own_keys(step, phase, keys);
+      const Phases<R> phases = panel_.make_phases(head, phase);
+      panel_.make_own_keys(keys, shared_.raw_keys, sorting_, shared_.biases, phases);
       fill_biases(step + 1);
-      multiply_scores(step, keys, dx, edge);
-      contract_keys(step, keys, dx, edge);
-      add_to_sums(step, phases, dx);
+      panel_.add_head(head, WarpScores<T, R>{shared_.scores, at_}, keys, phases, dx, edge, /*adds=*/false);
       __syncwarp();
     }
-    if (p_.buffers.key_sums) write_key_sums();
+    panel_.close(work_);
   }
 
  private:
-  using C = Columns<R>;
-  using HeadClock = Clock<T, C::kTokens>;
-  using ScoreMask = Mask<R, RowsAre::kQueries>;
-
-  // The thread's part of what enters the tile by way of the state.
-  struct Edge {
-    float dot;    // Q . (from_start dY S) + decay S . dS
-    float cross;  // cross(Q, from_start dY S) - decay cross(S, dS)
-  };
-
-  __device__ __forceinline__ bool keeps_clock() const { return HeadClock::team(at_) == clock_teams(C::kTokens) - 1; }
-  __device__ __forceinline__ int angle() const { return angle_of(work_.panel, at_.thread); }
-  __device__ __forceinline__ int column(int half) const { return column_of(p_.shape, p_.options, angle(), half); }
-
   __device__ __forceinline__ void start() const {
-    const int group = work_.first_head / (p_.shape.heads / p_.shape.groups);
-#pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      const KeyCopier<R> copier(side == kQuerySide ? p_.in.q : p_.in.k, p_.shape, p_.options, work_.row, group, at_);
-      copier.fill(shared_.raw_keys[side], work_.panel, work_.at_step(0), at_);
-    }
+    fill_keys<R>(shared_.raw_keys, p_, work_, work_.panel, at_);
     fill_record(0);
     fill_biases(0);
-    HeadClock clock;
-    if (keeps_clock()) clock.fetch(p_.in, work_.timelines, work_.at_step(0), at_);
-    write_scalars(keeps_clock() ? clock.finish(at_) : Moment{}, 0);
-  }
-
-  __device__ __forceinline__ void write_scalars(Moment moment, int step) const {
-    if (!keeps_clock() || HeadClock::token(at_) >= C::kTokens) return;
-    HeadScalars<R>& to = shared_.heads[step % 2];
-    to.unit[HeadClock::token(at_)] = take_unit(moment);
-    HeadClock::write(moment, to.scalars, at_);
+    HeadClock<T, R> clock;
+    if (!clock.is_kept_at(at_)) return;
+    clock.fetch(p_.in, work_.timelines, work_.at_step(0), at_);
+    clock.write(clock.finish(at_), work_.remaining, shared_.heads[0], at_);
   }
 
   // Starts a head's copies, and calls into L2 what is loaded without them.
@@ -102,8 +143,8 @@ class Gradient {
     copy_async<32>(shared_.mimo_v.parts[at_.warp], work_.weights[step]->mimo_v.parts[at_.warp], at_.lane);
     copy_async<kThreads>(shared_.dy, record.dy, at_.thread);
     copy_async<kThreads>(shared_.states, record.states[work_.panel], at_.thread);
-    if (work_.has_own_products(p_)) copy_async<kThreads>(shared_.own_products, record.own_products, at_.thread);
-    if (HeadClock::team(at_) == 0) HeadClock::prefetch(work_.timelines, work_.at_step(step + 1), at_);
+    if (work_.has_own_products) copy_async<kThreads>(shared_.own_products, record.own_products, at_.thread);
+    if (HeadClock<T, R>::team(at_) == 0) HeadClock<T, R>::prefetch(work_.timelines, work_.at_step(step + 1), at_);
     if (at_.thread == 0) ptx::prefetch(work_.phases[step]);
   }
 
@@ -144,25 +185,11 @@ class Gradient {
         multiply<T>(dk, block, adjoint, values);
       }
     }
-    HeadScalars<R>& head = shared_.heads[step % 2];
-    const int first_row = 16 * at_.warp + at_.g;
-    float own[2] = {}, own_scores[2] = {};
-    const auto add_to_own = [&](bool is_own, int i, float product, float score) {
-      const int h = C::half(i);
-      const float qk = shared_.own_products[C::rank(i)][first_row + 8 * h];  // unused in the other panel
-      if (is_own) own[h] = fmaf(product, qk, own[h]), own_scores[h] = fmaf(score, qk, own_scores[h]);
-    };
-    ScoreMask::template store<T>(shared_.scores, products, head.scalars, at_, add_to_own);
-    if (at_.c != at_.g / 2) return;
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      head.own[first_row + 8 * h] = own[h];
-      head.own_scores[first_row + 8 * h] = own_scores[h];
-    }
+    write_scores<T>(shared_.scores, products, shared_.own_products, true, shared_.heads[step % 2], at_);
   }
 
-  // dq = S' dY'. Returns the states' own part of the edge, which is on the diagonal of the warp's block of S' dS.
-  __device__ __forceinline__ Edge multiply_state(int step, Accumulator& dq) const {
+  // dq = S' dY', and the warp's block of S' dS
+  __device__ __forceinline__ Edge multiply_state(const Head<R>& head, Accumulator& dq) const {
     float contraction[8] = {};
 #pragma unroll
     for (int band = 0; band < kBlocks; ++band) {
@@ -173,187 +200,17 @@ class Gradient {
         multiply<T>(dq, block, state, shared_.dy.right_over_rows(band, block, at_));
       }
     }
-    if (at_.c != at_.g / 2) return {};
-    const auto diagonal = [&](int half, int adjoint_half) {
-      const int i = 4 * adjoint_half + 2 * half;
-      return at_.g % 2 ? contraction[i + 1] : contraction[i];
-    };
-    const float decay = shared_.heads[step % 2].scalars.decay();
-    return {decay * (diagonal(0, 0) + diagonal(1, 1)), decay * (diagonal(1, 0) - diagonal(0, 1))};
-  }
-
-  __device__ __forceinline__ Phases<R> make_own_keys(int step, float start, Fragments (&keys)[2]) const {
-    Phases<R> phases{};
-    if (is_turned_) {
-      phases = angles_.make_phases(step, start);
-      make_keys<T>(keys, shared_.raw_keys, layout_, sorting_, shared_.biases, phases, at_);
-    } else {
-      make_keys<T>(keys, shared_.raw_keys, layout_, sorting_, shared_.biases, Unturned{}, at_);
-    }
-    return phases;
-  }
-
-  // Leaves X . dX of each token in shared memory, and adds the thread's part of cross(X, dX) to `crosses`.
-  __device__ __forceinline__ void contract(Side side, const Fragments& x, const Accumulator& dx,
-                                           float (&crosses)[C::kOwn]) const {
-    float dots[C::kOwn] = {};
-    for_each_pair([&](int low, int high) {
-      const float x_low = x[low / 8].get<T>(low), x_high = x[low / 8].get<T>(high);
-      const int own = C::own(low);
-      dots[own] = fmaf(x_low, dx[low], fmaf(x_high, dx[high], dots[own]));
-      crosses[own] = fmaf(x_low, dx[high], fmaf(-x_high, dx[low], crosses[own]));
-    });
-    write_column_sums(shared_.dots[side][at_.warp], dots, at_);
-  }
-
-  // Completes dQ', dK' and the edge. Both sides use the same rounded scores, and all sums the rounded Q and K, so that
-  // the terms that should cancel do.
-  __device__ __forceinline__ void multiply_scores(int step, const Fragments (&keys)[2], Accumulator (&dx)[2],
-                                                  Edge& edge) const {
-    const HeadScalars<R>& head = shared_.heads[step % 2];
-    const Fragments &q = keys[kQuerySide], &k = keys[kKeySide];
-    Accumulator &dq = dx[kQuerySide], &dk = dx[kKeySide];
-
-    // dK' / unit = dS' V' to_end + Q' scores
-    scale(dk, TokenFactors<R>(head.scalars.to_end, at_));
-#pragma unroll
-    for (int band = 0; band < kBlocks; ++band) {
-#pragma unroll
-      for (int block = 0; block < kBlocks; ++block) {
-        if (ScoreMask::is_zero(band, block)) continue;
-        multiply<T>(dk, block, q[band], shared_.scores.right_over_rows(band, block, at_));
-      }
-    }
-
-    scale(dq, TokenFactors<R>(head.scalars.from_start, at_));
-    Edge parts[2] = {edge};  // two chains of sums, which overlap
-    for_each_pair([&](int low, int high) {
-      const float x_low = q[low / 8].get<T>(low), x_high = q[low / 8].get<T>(high);
-      Edge& part = parts[low % 2];
-      part = {fmaf(x_low, dq[low], fmaf(x_high, dq[high], part.dot)),
-              fmaf(x_low, dq[high], fmaf(-x_high, dq[low], part.cross))};
-    });
-    edge = {warp_sum(parts[0].dot + parts[1].dot), parts[0].cross + parts[1].cross};
-    if (at_.lane == 0) shared_.entering[at_.warp] = edge.dot;
-
-    // dQ' = S' dY' from_start + (K' unit) scores'
-    const TokenFactors<R> unit(head.unit, at_);
-#pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-      Fragment scaled;
-#pragma unroll
-      for (int word = 0; word < 4; ++word) {
-        const int i = 8 * block + 2 * word;
-        scaled.words[word] = multiply_pairs<T>(k[block].words[word], pack<T>(unit[i], unit[i + 1]));
-      }
-#pragma unroll
-      for (int band = 0; band < kBlocks; ++band) {
-        if (ScoreMask::is_zero(band, block)) continue;
-        multiply<T>(dq, band, scaled, shared_.scores.right_over_columns(band, block, at_));
-      }
-    }
-  }
-
-  // Takes what the gradients along time need of dQ' and dK', and gives dK' its unit back.
-  __device__ __forceinline__ void contract_keys(int step, const Fragments (&keys)[2], Accumulator (&dx)[2],
-                                                const Edge& edge) const {
-    float crosses[C::kOwn] = {}, of_keys[C::kOwn] = {};
-    contract(kQuerySide, keys[kQuerySide], dx[kQuerySide], crosses);
-    contract(kKeySide, keys[kKeySide], dx[kKeySide], of_keys);
-    const TokenFactors<R> unit(shared_.heads[step % 2].unit, at_);
-    scale(dx[kKeySide], unit);
-#pragma unroll
-    for (int i = 0; i < C::kOwn; ++i) crosses[i] = fmaf(of_keys[i], unit.own[i], crosses[i]);
-    if (is_turned_) angles_.add(step, edge.cross, crosses);
-  }
-
-  static __device__ __forceinline__ void scale(Accumulator& x, const TokenFactors<R>& factors) {
-#pragma unroll
-    for (int i = 0; i < 32; ++i) x[i] *= factors[i];
-  }
-
-  // The returned state holds the last token's K. The binding has made its gradient compact and float32. The edges
-  // kernel has taken its part of the crosses.
-  __device__ __forceinline__ void add_final_key(int step, Accumulator& dk) const {
-    RowFactors<R> given;
-#pragma unroll
-    for (int i = 0; i < 2 * R; ++i) {
-      given.by_rank[i / 2][i % 2] =
-          p_.dfinal.k.at<float>(work_.sequence, i / 2, work_.first_head + step)[column(i % 2)];
-    }
-    const int last = work_.remaining - 1 - 2 * at_.c;
-#pragma unroll
-    for (int i = 0; i < 32; ++i) dk[i] += token_of(C::own(i), 0) == last ? given[i] : 0.f;
-  }
-
-  // Turns dQ' and dK' back. They add up over the heads to dq and dk, and over the tokens to the biases' gradients.
-  __device__ __forceinline__ void add_to_sums(int step, const Phases<R>& phases, Accumulator (&dx)[2]) {
-    if (p_.dfinal.k && work_.slice == 0 && work_.remaining <= C::kTokens) [[unlikely]] {
-      add_final_key(step, dx[kKeySide]);
-    }
-    if (is_turned_) {
-      for_each_pair([&](int low, int high) {
-        const float2 back = {phases[low].x, -phases[low].y};
-        rotate(dx[kQuerySide][low], dx[kQuerySide][high], back);
-        rotate(dx[kKeySide][low], dx[kKeySide][high], back);
-      });
-    }
-    float dbias[4 * R];  // by side, rank and half
-#pragma unroll
-    for (int i = 0; i < 64; ++i) {
-      const float x = dx[i / 32][i % 32];
-      float& sum = dbias[2 * (i / 32 * R + C::rank(i % 32)) + C::half(i)];
-      sum = C::own(i % 32) == 0 ? x : sum + x;
-      sums_[i / 32][i % 32] += x;
-    }
-    if (!p_.buffers.bias_sums) return;
-    reduce_scatter<4 * R, 2, 1>(dbias, at_.lane);
-    write_bias_sums(step, dbias);
-  }
-
-  // Of the 4 R sums that four lanes share, each has R.
-  __device__ __forceinline__ void write_bias_sums(int step, const float* sums) const {
-    float* to = work_.bias_sums[step];
-#pragma unroll
-    for (int i = 0; i < R; ++i) {
-      const uint32_t own = R * at_.c + i;
-      to[own / 2 * p_.shape.d_state + column(own % 2)] = sums[i];
-    }
-  }
-
-  // For a tile's number that no sequence uses.
-  __device__ __forceinline__ void clear_bias_sums() const {
-    const float zeros[R] = {};
-#pragma unroll 1
-    for (int step = 0; p_.buffers.bias_sums && step < heads_; ++step) write_bias_sums(step, zeros);
-  }
-
-  __device__ __forceinline__ void write_key_sums() const {
-    const Shape& shape = p_.shape;
-    const int64_t part = work_.part / p_.schedule.layers * slices(shape) + work_.slice;
-#pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      const int64_t first = ((2 * part + side) * shape.batch + work_.row) * shape.seqlen + work_.token + 2 * at_.c;
-      float* to = p_.buffers.key_sums + first * R * shape.d_state;
-#pragma unroll
-      for (int i = 0; i < 32; ++i) {
-        const int row = token_of(C::own(i), 0) * R + C::rank(i);
-        ptx::store_global_if(token_of(C::own(i), at_.c) < work_.remaining,
-                             to + (row * shape.d_state + column(C::half(i))), sums_[side][i]);
-      }
-    }
+    return Edge::of_states(contraction, head.times.scalars.decay(), at_);
   }
 
   const GradientParams& p_;
   GradientMemory<R>& shared_;
   const Place& at_;
-  const GradientWork<R>& work_ = shared_.work;
+  const PanelWork<R>& work_ = shared_.work;
   const int heads_ = uniform(work_.heads);
-  const bool is_turned_ = uniform(work_.is_turned(p_));
-  const KeyLayout layout_{p_.options, at_};
+  const bool is_turned_ = uniform(work_.is_turned);
   const Fragment sorting_ = sorting_matrix<T>(p_.options, at_);
-  const PhaseGradients<T, R> angles_{p_, shared_, at_};
-  Accumulator sums_[2] = {};  // dq' and dk'
+  PanelGradient<T, R> panel_{p_, static_cast<int>(uniform(work_.panel)), is_turned_, shared_.rates, at_};
 };
 
 template <class T, int R>

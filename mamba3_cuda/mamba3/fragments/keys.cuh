@@ -4,6 +4,7 @@
 #pragma once
 
 #include "mamba3/fragments/key_tile.cuh"
+#include "mamba3/scan/schedule.h"
 
 namespace mamba3::fragments {
 
@@ -106,6 +107,12 @@ struct Phases {
   // (cos, sin) for element i of an accumulator.
   __device__ __forceinline__ float2 operator[](int i) const {
     return {__cosf(radians[Columns<R>::own(i)]), __sinf(radians[Columns<R>::own(i)])};
+  }
+
+  // The opposite turn. With many tokens it is computed afresh, because keeping cos and sin takes twice the registers.
+  __device__ __forceinline__ float2 back(int i) const {
+    if constexpr (R > 1) return {(*this)[i].x, -(*this)[i].y};
+    return {__cosf(-radians[Columns<R>::own(i)]), __sinf(-radians[Columns<R>::own(i)])};
   }
 };
 

@@ -32,7 +32,6 @@ SweepSpec sweep(const Shape& shape, const Device& device) {
 BackwardSpec backward(const Shape& shape, const Device&) {
   return {.layers = panels(shape) * slices(shape),
           .key_layers = slices(shape),
-          .bias_parts = shape.rank,
           .record_bytes = record_bytes(shape, true),
           .stateless_record_bytes = record_bytes(shape, false),
           .lacks_norm = true};

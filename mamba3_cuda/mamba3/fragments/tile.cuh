@@ -11,7 +11,7 @@ namespace mamba3::fragments {
 constexpr int kBlocks = kRows / 16;  // along either side
 
 struct Place {
-  uint32_t thread = kept(threadIdx.x), warp = uniform(threadIdx.x / 32), lane = thread % 32;
+  uint32_t thread = kept(threadIdx.x % kThreads), warp = uniform(threadIdx.x % kThreads / 32), lane = thread % 32;
   uint32_t g = lane / 4, c = lane % 4;
   // Where the lane points ldmatrix in a block: at its four 8 x 8 matrices in order, or with the middle two exchanged.
   uint32_t straight = 16 * lane, crossed = kept(16 * (lane / 8 % 2 * 16 + lane / 16 * 8 + lane % 8));
@@ -59,6 +59,12 @@ struct alignas(16) Fragment {
 
 using Fragments = Fragment[kBlocks];
 using Accumulator = float[8 * kBlocks];
+
+// Makes the compiler take these for new values. It would otherwise keep unpacked copies from one use to the next.
+__device__ __forceinline__ void pin(Fragments& x) {
+#pragma unroll
+  for (int i = 0; i < 4 * kBlocks; ++i) x[i / 4].words[i % 4] = ptx::opaque(x[i / 4].words[i % 4]);
+}
 
 // Block `block` of d += left right
 template <class T>
@@ -132,6 +138,8 @@ struct Columns {
   static constexpr int own(int i) { return i / 4 % kOctets * 2 + i % 2; }
   static constexpr int rank(int i) { return i / kPerRank; }
   static constexpr int half(int i) { return i / 2 % 2; }
+  // The element of the first of those rows. The second's comes two later.
+  static constexpr int index(int rank, int own) { return rank * kPerRank + own / 2 * 4 + own % 2; }
 };
 
 // Which token of the tile a thread's own one is.

@@ -1,79 +1,89 @@
-// The gradient kernel: a block takes one tile through a chunk of heads, and keeps their sum of dq and of dk in
-// registers.
+// The gradient kernel with wgmma. fragments/gradient_panel.cuh has the equations. A block takes a run of tiles, each
+// through the same chunk of heads, and so keeps one sum of the biases' gradients for all of them. Three warpgroups form
+// a pipeline, with the registers of Registers:
 //
-// The sweeps have recorded S, dS and dY for every tile, so tiles are independent. With the mask M of mask.cuh,
+//   role          makes
+//   first panel   Q', K', dQ' and dK' of the panel that may have angles; the gradients of its biases and its phases
+//   second panel  the same without turning. If it has angles too, another block takes it as its first.
+//   tokens        loads; scalars; V; scores; the gradients of the scalars
 //
-//   scores = (dY V') * M        dQ = from_start dY S + scores K        dK = to_end V dS + scores' Q
+// They meet at these barriers. Each of the first three is a Ring, with a phase for each turn.
 //
-// and dq, dk are those turned back by the head's own phases. Three warpgroups work a head at a time:
-//
-//   role          makes                                                               registers
-//   query side    Q, dQ, the bias gradient, cross(Q, dQ), and half of S . dS          184
-//   key side      the same for K                                                      184
-//   tokens        loads, scalars, turns, V, scores; gradients of scalars and angles   136
+//   barrier             who arrives        who waits  what is guarded
+//   loaded              the copies         tokens     `states` and `stages` hold the turn's record, v and weights
+//   scores_ready        tokens             panels     V, `heads` and `scores` are made; passes on `loaded`;
+//                                                     `sums` of two turns before have been read
+//   states_read         panels             tokens     the turn's `states` are free, and all else of the turn before;
+//                                                     `sums` of the turn before are made
+//   kTokenBarrier       tokens             tokens     V and the turn's scalars
+//   a panel's           that panel         it         `raw_keys` are free; and later, they hold the next tile's
+//   the block's         all                all        `works`, `sorting` and the rings are initialised
 #pragma once
 
-#include "mamba3/hopper/gradient_sides.cuh"
+#include "mamba3/hopper/gradient_panels.cuh"
 #include "mamba3/hopper/gradient_tokens.cuh"
 
 namespace mamba3::hopper {
+namespace gradient {
 
-template <class G>
-__device__ __forceinline__ void clear_bias_sums(const GradientParams& p, const TileWork& work) {
-  constexpr int kCount = 2 * bias_parts(G::R) * G::N;
-  if (!p.buffers.bias_sums) return;
-#pragma unroll 1
-  for (int i = 4 * threadIdx.x; i < work.heads * kCount; i += 4 * kGradientThreads) {
-    *reinterpret_cast<float4*>(bias_sums_of(p, work, i / kCount, kCount) + i % kCount) = {};
-  }
+// A lane for each tile of the run. Those that no sequence uses are left out.
+template <int R>
+__device__ __forceinline__ void find_works(const GradientParams& p, Memory<R>& shared) {
+  static_assert(kMostGradientTiles <= 32);
+  const uint32_t lane = threadIdx.x, parts = p.chunks * p.schedule.layers, run = blockIdx.x / parts;
+  const uint32_t tile = run + lane * p.schedule.tile_runs;
+  const bool exists = lane < kMostGradientTiles && tile < p.schedule.tiles;
+  const TileWork own = find_tile(p, shared.kTokens, exists ? tile * parts + blockIdx.x % parts : blockIdx.x);
+  const uint32_t used = __ballot_sync(kAllLanes, exists && own.remaining > 0);
+  if ((used ? used : 1) >> lane & 1) shared.works[__popc(used & ((1u << lane) - 1))].template find<R>(p, own, run);
+  shared.tiles = __popc(used);
 }
 
-template <class T, int N, int R>
+}  // namespace gradient
+
+template <class T, int R>
 __global__ void __launch_bounds__(kGradientThreads, 1) gradient_kernel(const __grid_constant__ GradientParams p) {
-  using G = Gradient<T, N, R>;
-  constexpr int kLaunched = 168, kWarps = 4;
-  auto& shared = shared_memory<typename G::Shared>();
+  using namespace gradient;
+  static_assert(sizeof(Memory<R>) <= kSharedBytes);
+  auto& shared = shared_memory<Memory<R>>();
+  const int role = uniform(threadIdx.x / kGroupThreads), panels = gradient_panels(p.shape);
 
   if (p.shape.packed) ptx::follow_earlier_grids();
-  if (threadIdx.x == 32) ptx::prefetch_map(p.q_map), ptx::prefetch_map(p.k_map), ptx::prefetch_map(p.v_map);
-  if (threadIdx.x == 0) {
-    shared.work = find_tile(p, G::kTokens);
-    shared.keys_loaded.init_for_copies(1);
+  if (threadIdx.x < 32) find_works(p, shared);
+  if (threadIdx.x == 32) {
+    ptx::prefetch_map(p.v_map);
     shared.loaded.init_for_copies(1);
-    shared.prepared.init_for_warps(kWarps);
-    shared.scores_ready.init_for_warps(kWarps);
-    shared.rotated_ready.init_for_warps(2 * kWarps);
-    shared.crosses_ready.init_for_warps(2 * kWarps);
+    shared.scores_ready.init_for_warps(kGroupWarps);
+    shared.states_read.init_for_warps(panels * kGroupWarps);
     ptx::fence_barrier_init();
   }
+  if (threadIdx.x / 32 == 2) shared.sorting[threadIdx.x % 32] = fragments::sorting_matrix<T>(p.options, {});
+  // Without a second panel, its sums stay zero.
+  for (int i = threadIdx.x; panels == 1 && i < sizeof(shared.sums) / sizeof(float4); i += kGradientThreads) {
+    reinterpret_cast<float4*>(shared.sums)[i] = {};
+  }
   __syncthreads();
-  const TileWork work = uniform_copy(shared.work);
   ptx::follow_earlier_grids();
-  if (work.remaining == 0) return clear_bias_sums<G>(p, work);
 
-  const int role = uniform(threadIdx.x / kGroupThreads);
-  if (role < 2) {
-    ptx::set_registers<kLaunched, 184>();
-    const auto run = [&]<int kBlocks>() {
-      p.options.interleaved ? SideRole<G, true, kBlocks>(p, work, shared, role).run()
-                            : SideRole<G, false, kBlocks>(p, work, shared, role).run();
-    };
-    if (p.shape.angles == 0) return SideRole<G, true, 0>(p, work, shared, role).run();
-    G::kMaxBlocks > 1 && angle_blocks(p.shape) > 1 ? run.template operator()<G::kMaxBlocks>()
-                                                   : run.template operator()<1>();
+  if (role == 2) {
+    ptx::set_registers<Registers<R>::kLaunched, Registers<R>::kTokens>();
+    TokenRole<T, R>(p, shared).run();
+  } else if (role == 0 && uniform(shared.works[0].is_turned)) {
+    ptx::set_registers<Registers<R>::kLaunched, Registers<R>::kTurned>();
+    panel_role<T, R, true>(p, shared, 0);
   } else {
-    ptx::set_registers<kLaunched, 136>();
-    TokenRole<G>(p, work, shared).run();
+    ptx::set_registers<Registers<R>::kLaunched, Registers<R>::kPlain>();
+    if (role < panels) panel_role<T, R, false>(p, shared, role);
   }
 }
 
-template <DType kDType, int N>
+template <DType kDType>
 const void* gradient_kernel_of_rank(int rank) {
   using T = TypeOf<kDType>;
-  return reinterpret_cast<const void*>(rank == 1   ? gradient_kernel<T, N, 1>
-                                       : rank == 2 ? gradient_kernel<T, N, 2>
-                                       : rank == 4 ? gradient_kernel<T, N, 4>
-                                                   : gradient_kernel<T, N, 8>);
+  return reinterpret_cast<const void*>(rank == 1   ? gradient_kernel<T, 1>
+                                       : rank == 2 ? gradient_kernel<T, 2>
+                                       : rank <= 4 ? gradient_kernel<T, 4>
+                                                   : gradient_kernel<T, 8>);
 }
 
 }  // namespace mamba3::hopper

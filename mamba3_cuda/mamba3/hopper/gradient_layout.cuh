@@ -1,100 +1,112 @@
-// The sizes, the work and the shared memory of the gradient kernel, which its roles agree on.
+// The work and the shared memory of the gradient kernel, which its roles agree on.
 #pragma once
 
-#include <algorithm>
-
-#include "mamba3/hopper/clock.cuh"
+#include "mamba3/fragments/gradient_panel.cuh"
 #include "mamba3/hopper/kernels.h"
 #include "mamba3/hopper/record.cuh"
-#include "mamba3/scan/tiles.cuh"
 
-namespace mamba3::hopper {
+namespace mamba3::hopper::gradient {
 
-enum Side { kQuerySide, kKeySide };
+// Threads hold their matrices as in the fragment kernels.
+using fragments::Accumulator, fragments::Fragment, fragments::Fragments, fragments::kBlocks, fragments::Place;
+using fragments::Head, fragments::HeadCursor, fragments::HeadScalars, fragments::kKeySide, fragments::kQuerySide;
 
-// On this path a layer is a slice.
-__device__ __forceinline__ int64_t strand_of(const GradientParams& p, const TileWork& work, int step) {
-  return int64_t{work.first_head + step} * slices(p.shape) + work.layer;
-}
+constexpr int kMostPanels = fragments::kMostPanels;
 
-// `count` floats to a strand.
-__device__ __forceinline__ float* bias_sums_of(const GradientParams& p, const TileWork& work, int step, int count) {
-  return p.buffers.bias_sums + (work.tile * p.shape.heads * slices(p.shape) + strand_of(p, work, step)) * count;
-}
+// Registers of a thread, by role.
+template <int R>
+struct Registers {
+#ifndef GR_TURNED
+#define GR_TURNED (R == 1 ? 240 : 216)
+#define GR_TOKENS 72
+#endif
+  static constexpr int kLaunched = 168, kTurned = GR_TURNED, kTokens = GR_TOKENS,
+                       kPlain = 3 * kLaunched - kTurned - kTokens;
 
-// Tables over a block of angles hold them in the order that gives a lane of an accumulator its four pairs together.
-// Odd rows swap their halves, which keeps two rows out of each other's banks.
-__device__ __forceinline__ uint32_t angle_position(uint32_t angle, bool interleaved) {
-  return angle / 16 * 16 +
-         (interleaved ? angle % 4 * 4 + angle / 4 % 4 : angle / 2 % 4 * 4 + angle / 8 % 2 * 2 + angle % 2);
-}
+  static_assert(kLaunched * kGradientThreads <= ptx::kRegistersPerSm);
+  static_assert(kTurned + kPlain + kTokens <= 3 * kLaunched,
+                "a role would wait for ever for registers that no other gives up");
+};
 
-template <class Type, int kN, int kR>
-struct Gradient {
-  using T = Type;
-  static constexpr int N = kN, R = kR;
-  static constexpr int kTokens = kRows / R;
-  static constexpr int kOwn = kTokens / 4;
-  static constexpr int kMaxBlocks = N / 2 / kBlockAngles;
+enum NamedBarrier { kTokenBarrier = 1, kFirstPanelBarrier };
 
-  enum NamedBarrier { kTokenBarrier = 1, kSidesBarrier };
+// As the backward's opening kernel lays them out.
+template <int R>
+struct StrandWeights {
+  fragments::RowTable<R> biases[kMostPanels][2];  // by Side
+  float mimo_v[R][kChannels];
+};
 
-  struct Weights {
-    float bias[2][R][N];  // in the order of bias_position; factored in a second block that has no angles
-    float mimo_v[R][kChannels];
-  };
-  static_assert(sizeof(Weights) == strand_weight_count(R, N) * sizeof(float));
+// A layer is the panels of one slice that a block takes.
+struct Work : fragments::GradientWork {
+  HeadCursor<const char> dy, states[2], own_products;
+  HeadCursor<const float> weights;
 
-  // cross(X, dX) of each row and angle. Each side's takes the place of the state that it multiplies by.
-  using Crosses = float[kMaxBlocks][kRows][kBlockAngles];
-  static_assert(sizeof(Crosses) == sizeof(BlockTile<N>));
+  template <int R>
+  __device__ __forceinline__ void find(const GradientParams& p, const TileWork& own, uint32_t run) {
+    static_assert(sizeof(StrandWeights<R>) == strand_weight_count(R) * sizeof(float));
+    locate(p, own, gradient_panels(p.shape), run);
+    const uint64_t strands = slices(p.shape), bytes = record_bytes(padded_columns(p.shape), R, true);
+    const char* record = p.buffers.records.tiles + own.record(p, 0, slice) * bytes;
+    const auto part_at = [&](int states_before) {
+      return HeadCursor{record + sizeof(BlockTile<kRows>) + states_before * p.state_bytes, strands * bytes};
+    };
+    dy = {record, strands * bytes}, states[0] = part_at(0), states[1] = part_at(1), own_products = part_at(2);
+    weights = {p.buffers.weights + (first_head * strands + slice) * strand_weight_count(R),
+               strands * sizeof(StrandWeights<R>)};
+  }
+};
 
-  // Everything about one head.
-  struct Stage {
-    Tile<kRows> values;  // V, and later the scores. At rank 1, v arrives here.
-    TileRecord<N> record;
-    Weights weights;
-    Turns<kTokens> turns[kMaxBlocks];
-    TokenScalars<kTokens> scalars;
-    float state_dots[2][kRows];   // Q . (dY S) and K . (V dS)
-    float query_cross[4][N / 2];  // each warp's sum of cross(Q, from_start dY S)
-    float state_cross[N / 2];     // cross(S, dS), by angle and not by position
-    float4 state_dot[N / 64];     // each warp's part of S . dS
+// The scores, with queries along the rows.
+struct ScoreTile : Tile<kRows> {
+  __device__ __forceinline__ void store(int block, const Fragment& fragment, const Place& at) {
+    ptx::store_matrices<false>(at_block(offset(16 * at.warp + at.lane % 16, at.lane / 16 * 8), block), fragment.words);
+  }
+};
 
-    __device__ __forceinline__ BlockTile<N>& state_of(int side) { return record.states[side]; }
-    __device__ __forceinline__ Crosses& crosses(int side) { return reinterpret_cast<Crosses&>(state_of(side)); }
-  };
+// A turn is one head of one tile. Turn t has entry t % n of each array of n.
+template <int R>
+struct Memory {
+  static constexpr int kTokens = kRows / R, kStages = 3;
 
   struct NoTile {};
 
-  struct Shared {
-    Tile<kRows, N> raw[2], rotated[2];  // by side
-    Stage stages[2];
-    [[no_unique_address]] std::conditional_t<R == 1, NoTile, Tile<kTokens>[2]> raw_values;
-    float rates[kMaxBlocks][kOwn / 2][kGroupThreads][2];  // a thread's own
-    TileWork work;
-    ClockTotals totals;
+  // What is loaded for a turn, but for the states.
+  struct Stage {
+    Tile<kRows> values;  // V. At rank 1, v arrives here.
+    [[no_unique_address]] std::conditional_t<R == 1, NoTile, Tile<kTokens>> raw_values;
+    BlockTile<kRows> dy;
+    float own_products[R][kRows];
+    StrandWeights<R> weights;
+    float phases[kBlockAngles];
 
-    // Of the pairs (Q K') * (dY V')...
-    float row_flow[kRows];                        // times M, over earlier tokens
-    float row_same[kRows];                        // over the same token
-    float column_flow[4][std::max(kTokens, 16)];  // times M / w, over each warp's later tokens
-    float cross_totals[2][4][kBlockAngles];
-    float2 flow_totals[4];
-
-    Ring<1> keys_loaded;
-    Ring<2> loaded, prepared;
-    Ring<1> rotated_ready, scores_ready, crosses_ready;
-
-    __device__ __forceinline__ uint32_t v_address(uint32_t step) const {
+    __device__ __forceinline__ uint32_t v_address() const {
       if constexpr (R == 1) {
-        return stages[step % 2].values.address();
+        return values.address();
       } else {
-        return raw_values[step % 2].address();
+        return raw_values.address();
       }
     }
   };
-  static_assert(sizeof(Shared) <= kSharedBytes);
+
+  Stage stages[kStages];
+  ScoreTile scores[2];
+  BlockTile<kMostPanels * kColumns> states[2][2];  // S and dS. With one panel, the rows are half as long.
+  HeadScalars<R> heads[kStages];
+  fragments::WarpSums<R> sums[2][kMostPanels];
+
+  // Of the tile.
+  fragments::KeyTile raw_keys[kMostPanels][2];
+  fragments::TileRates<R> rates;
+
+  // Of the block.
+  Fragment sorting[32];  // by lane
+  Work works[kMostGradientTiles];
+  int tiles;
+
+  // gradient.cuh has their table.
+  Ring<kStages> loaded;
+  Ring<2> scores_ready, states_read;
 };
 
-}  // namespace mamba3::hopper
+}  // namespace mamba3::hopper::gradient

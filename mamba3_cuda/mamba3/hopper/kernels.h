@@ -22,13 +22,14 @@ struct SweepParams : SweepJob {
 };
 
 struct GradientParams : BackwardContext {
-  CUtensorMap q_map, k_map, v_map;
+  uint32_t state_bytes;  // of S in a record
+  CUtensorMap v_map;
 };
 
 template <DType kDType, int N, Pass kPass>
 const void* sweep_kernel_of_rank(int rank);
 
-template <DType kDType, int N>
+template <DType kDType>
 const void* gradient_kernel_of_rank(int rank);
 
 // Comes before a sweep. The job then reads `rates` in place of its angles.

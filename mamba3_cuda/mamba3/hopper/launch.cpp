@@ -21,8 +21,7 @@ const void* sweep_kernel_of(const Shape& shape) {
                             [&]<DType kDType, int N>() { return sweep_kernel_of_rank<kDType, N, kPass>(shape.rank); });
 }
 
-template <class Params>
-cudaError_t describe_inputs(Params& p) {
+cudaError_t describe_inputs(SweepParams& p) {
   const RowSizes keys{p.shape.rank, p.shape.groups, p.shape.d_state};
   MAMBA3_TRY(describe_rows(p.q_map, p.in.q, p.shape, keys));
   MAMBA3_TRY(describe_rows(p.k_map, p.in.k, p.shape, keys));
@@ -52,11 +51,12 @@ cudaError_t launch_sweep(Pass pass, const SweepJob& job, const Staging&, cudaStr
 }
 
 cudaError_t launch_gradient(const BackwardContext& context, cudaStream_t stream) {
-  GradientParams p{context};
-  MAMBA3_TRY(describe_inputs(p));
-  const void* kernel = with_type_and_size(
-      p.shape, [&]<DType kDType, int N>() { return gradient_kernel_of_rank<kDType, N>(p.shape.rank); });
-  const Grid grid{.blocks = p.schedule.tiles * p.chunks * slices(p.shape),
+  const Shape& shape = context.shape;
+  GradientParams p{context, uint32_t(2 * kChannels * padded_columns(shape))};
+  MAMBA3_TRY(describe_rows(p.v_map, p.in.v, shape, {1, shape.heads, shape.headdim}));
+  const void* kernel = shape.dtype == DType::kBFloat16 ? gradient_kernel_of_rank<DType::kBFloat16>(shape.rank)
+                                                       : gradient_kernel_of_rank<DType::kFloat16>(shape.rank);
+  const Grid grid{.blocks = p.schedule.tile_runs * p.chunks * p.schedule.layers,
                   .threads = kGradientThreads,
                   .shared_bytes = kSharedBytes,
                   .starts_early = true};

@@ -10,10 +10,8 @@
 namespace mamba3::hopper {
 
 struct MaskBlock {
-  float earlier[8];  // exp2(cs_t - cs_s) where s < t, and otherwise 0
-  float full[8];     // M
-  float w[4];        // of the columns
-  bool same[8];      // s = t
+  bool is_diagonal;
+  float factors[8];
 };
 
 template <int kTokens>
@@ -35,19 +33,18 @@ class Mask {
 
   template <bool kOnDiagonal>
   __device__ __forceinline__ MaskBlock block(uint32_t index) const {
-    MaskBlock mask;
+    MaskBlock mask{kOnDiagonal};
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
       const uint32_t column = 16 * index + (8 * j) % kTokens + 2 * at_.c;
       const float2 cs = load_pair(scalars_.cs + column), w = load_pair(scalars_.w + column);
-      mask.w[2 * j] = w.x, mask.w[2 * j + 1] = w.y;
 #pragma unroll
       for (int i = 4 * j; i < 4 * j + 4; ++i) {
         const int h = i / 2 % 2, e = i % 2, octets_apart = !kOnDiagonal ? 1 : kTokens == 8 ? 0 : h - j;
         const bool earlier = octets_apart == 0 ? 2 * at_.c + e < at_.g : octets_apart > 0;
-        mask.same[i] = octets_apart == 0 && 2 * at_.c + e == at_.g;
-        mask.earlier[i] = earlier ? ptx::exp2(cs_[h] - (e ? cs.y : cs.x)) : 0.f;
-        mask.full[i] = mask.same[i] ? gamma_[h] : octets_apart < 0 ? 0.f : mask.earlier[i] * (e ? w.y : w.x);
+        const bool same = octets_apart == 0 && 2 * at_.c + e == at_.g;
+        const float decay = earlier ? ptx::exp2(cs_[h] - (e ? cs.y : cs.x)) : 0.f;
+        mask.factors[i] = same ? gamma_[h] : octets_apart < 0 ? 0.f : decay * (e ? w.y : w.x);
       }
     }
     return mask;
@@ -100,7 +97,8 @@ __device__ __forceinline__ void store_masked(Tile<kRows>& tile, uint32_t fragmen
                                              const MaskBlock& mask, const Eight& values) {
   uint32_t words[4];
 #pragma unroll
-  for (int i = 0; i < 8; i += 2) words[i / 2] = pack<T>(values[i] * mask.full[i], values[i + 1] * mask.full[i + 1]);
+  for (int i = 0; i < 8; i += 2)
+    words[i / 2] = pack<T>(values[i] * mask.factors[i], values[i + 1] * mask.factors[i + 1]);
   ptx::store_matrices<false>(tile.at_block(fragment, index), words);
 }
 

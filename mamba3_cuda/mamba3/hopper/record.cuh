@@ -5,13 +5,22 @@
 
 namespace mamba3::hopper {
 
-// Channels are rows in all three, as in the sweeps' accumulators.
-template <int N>
+// Channels are the rows of its tiles, as in the sweeps' accumulators. If the gradient kernel will not run, it ends
+// after dY.
+template <int N, int R>
 struct TileRecord {
-  BlockTile<kRows> dy;     // the gradient of Y, before the norm and the gate
-  BlockTile<N> states[2];  // S at the tile's start, and dS at its end; left out if the gradient kernel will not run
+  BlockTile<kRows> dy;           // the gradient of Y, before the norm and the gate
+  BlockTile<N> states[2];        // S at the tile's start, and dS at its end
+  float own_products[R][kRows];  // Q . K within a token, by the key's rank and the query's row
 };
-static_assert(sizeof(TileRecord<128>) == record_bytes(128, true) &&
-              sizeof(BlockTile<kRows>) == record_bytes(128, false));
+static_assert(sizeof(TileRecord<128, 4>) == record_bytes(128, 4, true) &&
+              sizeof(BlockTile<kRows>) == record_bytes(128, 4, false));
+
+// Where a lane's word goes in each block of a state. The gradient kernel needs the halves of a pair in different
+// registers. Interleaved pairs are whole words, which ldmatrix cannot transpose, so they are transposed here: a row of
+// 16 bytes has one pair of the four even channels, or of the four odd ones.
+__device__ __forceinline__ uint32_t state_slot(bool interleaved, const Place& at) {
+  return interleaved ? 8 * at.c + 4 * (at.g % 2) + at.g / 2 : at.lane;
+}
 
 }  // namespace mamba3::hopper

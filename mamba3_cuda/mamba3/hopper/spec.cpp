@@ -31,13 +31,13 @@ SweepSpec sweep(const Shape&, const Device&) {
           .starts_early = true};
 }
 
-// A layer is a slice, and each adds to all of dq and dk.
+// A layer is the panels of one slice that a block takes.
 BackwardSpec backward(const Shape& shape, const Device&) {
-  return {.layers = slices(shape),
+  return {.layers = panels(shape) / gradient_panels(shape) * slices(shape),
           .key_layers = slices(shape),
-          .bias_parts = bias_parts(shape.rank),
-          .record_bytes = record_bytes(shape.d_state, true),
-          .stateless_record_bytes = record_bytes(shape.d_state, false),
+          .record_bytes = record_bytes(padded_columns(shape), padded_rank(shape), true),
+          .stateless_record_bytes = record_bytes(padded_columns(shape), padded_rank(shape), false),
+          .longest_run = kMostGradientTiles,
           .reads_strand_weights = true};
 }
 

@@ -13,11 +13,14 @@ extern const Path kPath;  // only in a CUDA build
 constexpr int kSharedBytes = 227 * 1024;  // a block has an SM to itself
 constexpr int kMaxAngles = angle_pitch(128);
 
-constexpr int record_bytes(int d_state, bool with_states) {
-  return 2 * kChannels * (kRows + with_states * 2 * d_state);
+// Of the template's N and R.
+constexpr int record_bytes(int columns, int rank, bool with_states) {
+  return 2 * kChannels * kRows + with_states * (2 * 2 * kChannels * columns + 4 * rank * kRows);
 }
 
-// A tile's bias gradient comes in a part for each rank or each warp, whichever are more.
-constexpr int bias_parts(int rank) { return rank > 4 ? rank : 4; }
+constexpr int kMostGradientTiles = 16;  // of a block
+
+// Of a block of the gradient kernel, which has the registers to turn only one of them.
+constexpr int gradient_panels(const Shape& shape) { return angle_blocks(shape) > 1 ? 1 : panels(shape); }
 
 }  // namespace mamba3::hopper

@@ -161,7 +161,7 @@ __device__ __forceinline__ void scan_tile(float (&state)[S::N / 2], const TileCo
   for (int i = 0; i < S::N / 16; ++i) wgmma::multiply<T>(y, packed_state + 4 * i, keys.readers.over_columns(i), i > 0);
   wgmma::commit();
   if (S::kPass != Pass::kForward && t.p.records.with_states) {
-    S::record_of(t.p, t.work, t.step).states[S::kBackwards].store(t.at, packed_state);
+    S::record_of(t.p, t.work, t.step).states[S::kBackwards].store(t.at, t.channels.state_slot, packed_state);
   }
 
   values.finish(t);

@@ -73,6 +73,7 @@ class Channels {
                     load_or<T>(absent, view, work.head, index..., channel + 8)};
     };
     skip = pair_of(0.f, p.in.D);
+    if (S::kPass != Pass::kForward) state_slot = kept(hopper::state_slot(p.options.interleaved, at));
     const float2 norm_weight = pair_of(1.f, p.in.norm_weight);
 #pragma unroll
     for (int first = 0; first < S::R; first += 4) {
@@ -162,6 +163,7 @@ class Channels {
   }
 
   float2 skip;  // D
+  uint32_t state_slot;
 
  private:
   const SweepParams& p_;

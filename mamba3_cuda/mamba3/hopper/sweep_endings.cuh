@@ -148,7 +148,7 @@ struct Ending<S, Pass::kReplay> {
     }
     uint32_t packed[16];
     pack_all<T>(packed, dy);
-    S::record_of(t.p, t.work, t.step).dy.store(t.at, packed);
+    S::record_of(t.p, t.work, t.step).dy.store(t.at, t.at.lane, packed);
 
     // From v and not the rounded V: after a norm, dY is almost orthogonal to it.
     const TokenFragment<S> v = t.read(t.values.v);

@@ -109,9 +109,9 @@ struct Sweep {
     return kBackwards ? -work.strands : work.strands;
   }
 
-  static __device__ __forceinline__ TileRecord<N>& record_of(const SweepParams& p, const Work& work, int step) {
+  static __device__ __forceinline__ TileRecord<N, R>& record_of(const SweepParams& p, const Work& work, int step) {
     const int64_t number = work.first_record + int64_t{step} * record_step(work);
-    return *reinterpret_cast<TileRecord<N>*>(p.records.tiles + number * record_bytes(N, p.records.with_states));
+    return *reinterpret_cast<TileRecord<N, R>*>(p.records.tiles + number * record_bytes(N, R, p.records.with_states));
   }
 };
 

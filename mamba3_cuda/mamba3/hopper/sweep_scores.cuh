@@ -78,10 +78,22 @@ class Porter {
   const Place& at_;
 };
 
+// Of a block of Q K' on the diagonal, the products within a token. The lanes with c = g / 2 have them.
+template <class S, class Eight>
+__device__ __forceinline__ void record_own_products(float (&to)[S::R][kRows], int first_rank, const Eight& products,
+                                                    const Place& at) {
+  constexpr int kRanks = S::kTokens == 8 ? 2 : 1;  // of the block's columns
+#pragma unroll
+  for (int i = 0; i < 2 * kRanks; ++i) {
+    const int half = i % 2, octet = kRanks == 2 ? i / 2 : half, even = 4 * octet + 2 * half;
+    to[first_rank + i / 2][16 * at.warp + 8 * half + at.g] = at.g % 2 ? products[even + 1] : products[even];
+  }
+}
+
 // scores = (Q K') * M
 template <class S>
-__device__ __forceinline__ void make_scores(uint32_t step, typename S::Shared& shared, uint32_t fragment,
-                                            const Place& at) {
+__device__ __forceinline__ void make_scores(const SweepParams& p, const Work& work, uint32_t step,
+                                            typename S::Shared& shared, uint32_t fragment, const Place& at) {
   using T = typename S::T;
   const auto& tiles = shared.keys[step % S::kKeyStages];
   const auto &q = S::kBackwards ? tiles.writers : tiles.readers, &k = S::kBackwards ? tiles.readers : tiles.writers;
@@ -98,6 +110,9 @@ __device__ __forceinline__ void make_scores(uint32_t step, typename S::Shared& s
   mask.for_each_block(
       [&](int first, uint32_t index, const MaskBlock& block, const auto& values) {
         store_masked<T>(shared.scores[step % 2], fragment, first + index, block, values);
+        if (S::kBackwards && block.is_diagonal && p.records.with_states && at.c == at.g / 2) {
+          record_own_products<S>(S::record_of(p, work, step).own_products, 16 * first / S::kTokens, values, at);
+        }
       },
       products);
   ptx::fence_async_shared();
@@ -113,7 +128,7 @@ __device__ __forceinline__ void scores_role(const SweepParams& p, const Work& wo
   // The porter's round reaches from the first loads to the last store.
   static_assert(S::kValueStages >= 2, "or it would start after the first tile");
   for (int step = 2 - S::kValueStages; step < work.steps + 2; ++step) {
-    if (!work.summary && step >= 0 && step < work.steps) make_scores<S>(step, shared, fragment, at);
+    if (!work.summary && step >= 0 && step < work.steps) make_scores<S>(p, work, step, shared, fragment, at);
     if (at.warp != 0) continue;
     if (step >= 2) {
       shared.tile_done.wait(step - 2);

@@ -133,8 +133,9 @@ struct alignas(128) BlockTile {
     return address() + row / 8 * kBandBytes + fragment;
   }
 
-  __device__ __forceinline__ void store(const Place& at, const uint32_t (&packed)[kWidth / 4]) {
-    uint32_t* first = &words[2 * at.warp][0][at.lane];
+  // `slot` is the lane's place in each block.
+  __device__ __forceinline__ void store(const Place& at, uint32_t slot, const uint32_t (&packed)[kWidth / 4]) {
+    uint32_t* first = &words[2 * at.warp][0][slot];
 #pragma unroll
     for (int i = 0; i < kWidth / 4; ++i) first[(i % 2 * kBandBytes + i / 2 * kBlockBytes) / 4] = packed[i];
   }

@@ -19,7 +19,6 @@ SweepSpec sweep(const Shape& shape, const Device& device) {
 BackwardSpec backward(const Shape& shape, const Device&) {
   return {.layers = panels(shape),
           .key_layers = 1,
-          .bias_parts = shape.rank,
           .record_bytes = record_bytes(shape, true),
           .stateless_record_bytes = record_bytes(shape, false),
           .staged_bytes = kRows * kChannels * element_bytes(shape),

@@ -2,7 +2,6 @@
 #include "common/launch.h"
 #include "mamba3/algebra.cuh"
 #include "mamba3/scan/backward.h"
-#include "mamba3/scan/factors.cuh"
 #include "mamba3/sequence.cuh"
 
 namespace mamba3::scan {
@@ -23,18 +22,21 @@ __global__ void __launch_bounds__(kThreads) opening_kernel(const __grid_constant
     if (first < p.buffers.zeroed_count) *reinterpret_cast<float4*>(p.buffers.zeroed + first) = {};
     return;
   }
-  const int R = p.shape.rank, N = p.shape.d_state, head = blockIdx.x / slices(p.shape),
-            slice = blockIdx.x % slices(p.shape);
-  float* weights = p.buffers.weights + int64_t{blockIdx.x} * strand_weight_count(R, N);
-  for (int i = 2 * threadIdx.x; i < 2 * R * N; i += 2 * kThreads) {
-    const View<3>& bias = i < R * N ? p.in.q_bias : p.in.k_bias;
-    const int n = i % N, angle = p.options.interleaved ? n / 2 : n % (N / 2);
-    float pair[2] = {read_or(0.f, bias, head, i / N % R, n), read_or(0.f, bias, head, i / N % R, n + 1)};
-    if (angle >= kBlockAngles * angle_blocks(p.shape)) factor_pair(pair, p.shape.dtype == DType::kBFloat16);
-    store_pair(weights + i / N * N + bias_position(n), pair[0], pair[1]);
+  const Shape& shape = p.shape;
+  const int R = padded_rank(shape), head = blockIdx.x / slices(shape), slice = blockIdx.x % slices(shape);
+  float* weights = p.buffers.weights + int64_t{blockIdx.x} * strand_weight_count(R);
+  for (int i = threadIdx.x; i < strand_bias_count(R); i += kThreads) {
+    const int rank = i / 2 % R, pair = i / 2 / R % kBlockAngles, table = i / R / kColumns;
+    const int angle = table / 2 * kBlockAngles + pair;
+    const int2 columns = pair_columns(angle, shape.d_state, p.options.interleaved);
+    const bool exists = rank < shape.rank && 2 * angle < shape.d_state;
+    weights[i] =
+        exists ? read_or(0.f, table % 2 ? p.in.k_bias : p.in.q_bias, head, rank, i % 2 ? columns.y : columns.x) : 0;
   }
   for (int i = threadIdx.x; i < R * kChannels; i += kThreads) {
-    weights[2 * R * N + i] = read_or(1.f, p.in.mimo_v, head, i / kChannels, kChannels * slice + i % kChannels);
+    const int rank = i / kChannels, channel = kChannels * slice + i % kChannels;
+    const bool exists = rank < shape.rank && channel < shape.headdim;
+    weights[strand_bias_count(R) + i] = exists ? read_or(1.f, p.in.mimo_v, head, rank, channel) : 0;
   }
 }
 
@@ -77,18 +79,17 @@ __device__ void write_four(float4 x, const View<kDims>& view, int64_t row, int c
 __device__ void close_bias(const BackwardContext& p, int block) {
   __shared__ __align__(16) float shares[4 * kThreads];
   const Shape& shape = p.shape;
-  const int R = shape.rank, N = padded_columns(shape), parts = p.schedule.bias_parts, own_parts = parts / R;
-  const int rank = block % R, side = block / R % 2, head = block / R / 2, layers = p.schedule.key_layers;
+  const int R = shape.rank, N = padded_columns(shape), layers = p.schedule.key_layers;
+  const int rank = block % R, side = block / R % 2, head = block / R / 2;
   const int column = 4 * threadIdx.x % N, share = 4 * threadIdx.x / N, share_count = 4 * kThreads / N;
-  // A tile has `rows` of this block's sums, and a thread takes the same one in every `apart`-th tile.
-  const int rows = layers * own_parts, row = share % rows, first_tile = share / rows, apart = share_count / rows;
-  const int64_t tile_floats = int64_t{shape.heads} * layers * 2 * parts * N;
-  const int strand = head * layers + row / own_parts;
-  const float* first = p.buffers.bias_sums + first_tile * tile_floats +
-                       ((int64_t{strand} * 2 + side) * parts + rank * own_parts + row % own_parts) * N + column;
-  const int64_t count = (p.schedule.tiles - first_tile + apart - 1) / apart;
+  // A thread takes the same layer in every `apart`-th run.
+  const int layer = share % layers, first_run = share / layers, apart = share_count / layers;
+  const int64_t run_floats = int64_t{shape.heads} * layers * 2 * R * N;
+  const float* first = p.buffers.bias_sums + first_run * run_floats +
+                       (((int64_t{head} * layers + layer) * 2 + side) * R + rank) * N + column;
+  const int64_t count = first_run < apart ? (p.schedule.tile_runs - first_run + apart - 1) / apart : 0;
   reinterpret_cast<float4*>(shares)[threadIdx.x] =
-      sum_columns(first, count, apart * tile_floats, shape.d_state - column);
+      sum_columns(first, count, apart * run_floats, shape.d_state - column);
   __syncthreads();
   if (share == 0) {
     write_four(sum_fours(shares + column, share_count, N), side == 0 ? p.gradients.q_bias : p.gradients.k_bias,

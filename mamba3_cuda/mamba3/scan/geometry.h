@@ -37,9 +37,9 @@ constexpr int angle_pitch(int d_state) { return d_state > 128 ? 128 : 64; }
 
 constexpr int element_bytes(const Shape& shape) { return bytes_of(shape.dtype); }
 
-// Floats in a strand's weights, as the backward's opening kernel lays them out: the two biases and mimo_v.
-constexpr int strand_weight_count(int rank, int d_state) { return rank * (2 * d_state + kChannels); }
-// Where column n of a bias lies in them, so that a lane finds four of its columns together.
-constexpr int bias_position(int n) { return n / 16 * 16 + n % 8 / 2 * 4 + n / 8 % 2 * 2 + n % 2; }
+// Floats in a strand's weights, as the backward's opening kernel lays them out for a padded rank: the biases of two
+// panels, by panel, side, pair, rank and half; then mimo_v.
+constexpr int strand_bias_count(int rank) { return 2 * 2 * kColumns * rank; }
+constexpr int strand_weight_count(int rank) { return strand_bias_count(rank) + kChannels * rank; }
 
 }  // namespace mamba3::scan

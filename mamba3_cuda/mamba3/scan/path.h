@@ -29,12 +29,13 @@ struct SweepSpec {
   bool starts_early;            // as in Grid, and so do the kernels of scan/ around it
 };
 
-// How a path's backward divides its work, and what it keeps. BackwardSchedule explains the first three.
+// How a path's backward divides its work, and what it keeps. BackwardSchedule explains the first two.
 struct BackwardSpec {
-  int layers, key_layers, bias_parts;
+  int layers, key_layers;
   int record_bytes, stateless_record_bytes;  // of a strand's tile: with and without S and dS
   int staged_bytes;                          // of a strand's tile, beside its record
   int longest_span;                          // of the gate kernels; 0 if the sweep does their work
+  int longest_run;                           // of tiles in a block of the gradient kernel; 0 if it takes one
   bool reads_strand_weights;                 // its gradient kernel does, so the opening kernel lays them out
   bool widens_under_norm;                    // bfloat16 operands would miss the bound, so it takes float32 copies
   bool lacks_norm;                           // so such a call goes to the next path of its name

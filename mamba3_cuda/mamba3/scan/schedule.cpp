@@ -112,6 +112,17 @@ int count_rounds(const BackwardSpec& backward, const Shape& shape) {
   return std::min(wanted, shape.heads);
 }
 
+// The fewest runs with which the card takes no longer than with a block for each tile.
+int64_t count_tile_runs(int64_t tiles, int64_t likely_tiles, int blocks_per_run, int longest_run, int places) {
+  if (longest_run == 0 || tiles == 0) return tiles;
+  const int64_t least_time = ceil_div<int64_t>(likely_tiles * blocks_per_run, places);
+  for (int64_t waves = ceil_div<int64_t>(least_time, longest_run); waves <= least_time; ++waves) {
+    const int64_t runs = std::min(tiles, waves * places / blocks_per_run);
+    if (runs * longest_run >= tiles && waves * ceil_div(likely_tiles, runs) <= least_time * 1.01) return runs;
+  }
+  return tiles;
+}
+
 // Equal segments, if they make the replay faster than any Split without checkpoints.
 Split choose_checkpoints(const PathSpec& path, const Shape& shape, const Device& device) {
   const int tiles = count_tiles(shape);
@@ -177,20 +188,20 @@ BackwardSchedule schedule_backward(const PathSpec& path, const Shape& shape, con
   const int rounds = count_rounds(backward, shape);
 
   // Short chunks fill the card, and long ones leave fewer sums to store and add.
-  BackwardSchedule best{.starts_early = sweep.starts_early,
-                        .layers = backward.layers,
-                        .key_layers = backward.key_layers,
-                        .bias_parts = backward.bias_parts,
-                        .tiles = tiles};
+  BackwardSchedule best{
+      .starts_early = sweep.starts_early, .layers = backward.layers, .key_layers = backward.key_layers, .tiles = tiles};
   const int places = device.sm_count * sweep.resident_blocks;
+  // A packed sequence leaves half a tile empty on average, and not the whole one that `tiles` allows for.
+  const int64_t likely_tiles = shape.packed ? tiles - shape.sequences / 2 : tiles;
   double least_time = INFINITY;
   const int fewest = ceil_div(rounds, shape.groups), most = std::clamp(device.sm_count, fewest, group_heads);
   for (int per_group = fewest; per_group <= most; ++per_group) {
     const int chunks = per_group * shape.groups, round_chunks = ceil_div(chunks, rounds);
-    const int64_t waves = ceil_div<int64_t>(tiles * round_chunks * best.layers, places);
+    const int64_t waves = ceil_div<int64_t>(likely_tiles * round_chunks * best.layers, places);
     const double time = waves * (ceil_div(group_heads, per_group) + kChunkCost);
     if (time < least_time * 0.97) least_time = time, best.chunks = chunks, best.round_chunks = round_chunks;
   }
+  best.tile_runs = count_tile_runs(tiles, likely_tiles, best.round_chunks * best.layers, backward.longest_run, places);
   best.round_heads = ceil_div<int64_t>(int64_t{best.round_chunks} * shape.heads, best.chunks);
   best.split = choose_split(sweep, shape, best.round_heads, device);
   best.sweep_items = shape.sequences + best.split.cuts;
@@ -216,9 +227,10 @@ BackwardBuffers take_backward_buffers(Arena& arena, const PathSpec& path, const 
       .cuts = take_cut_buffers(arena, shape, schedule.round_heads, schedule.split),
       .records = {arena.take<char>(records * record_bytes), arena.take<float>(records * pitch), needs.gradient_kernel},
       .staging = path.take_backward_staging(arena, shape, schedule, needs),
-      .weights = floats(backward.reads_strand_weights && needs.gradient_kernel, head_parts * strand_weight_count(R, N)),
+      .weights = floats(backward.reads_strand_weights && needs.gradient_kernel,
+                        head_parts * strand_weight_count(padded_rank(shape))),
       .key_sums = floats(needs.keys, parts * 2 * tokens * R * columns),
-      .bias_sums = floats(needs.biases, schedule.tiles * head_parts * 2 * schedule.bias_parts * columns),
+      .bias_sums = floats(needs.biases, schedule.tile_runs * head_parts * 2 * R * columns),
       .token_sums = floats(needs.gradient_kernel, kTokenGradients * tokens * H * schedule.layers),
       .final_ssm = floats(needs.final_frame, states * P * N),
       .final_k = floats(needs.final_frame, states * R * N),

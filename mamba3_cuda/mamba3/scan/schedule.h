@@ -147,10 +147,10 @@ struct BackwardSchedule {
   bool starts_early;  // as in SweepSpec
   int layers;
   int key_layers;                   // that add to the same columns
-  int bias_parts;                   // of a tile's bias gradient in a layer; a multiple of the rank
   int span;                         // as in Staging
   int64_t sweep_items, gate_items;  // of ChannelSums: for mimo_v, and for the others
   int64_t tiles;                    // for packed sequences an upper bound
+  int64_t tile_runs;                // a block takes every so many-th tile, and has one sum of the biases for them
   int chunks, round_chunks;
   int round_heads;  // the most that a round has
   Split split;      // of the adjoint pass, and of a replay without checkpoints
@@ -171,7 +171,7 @@ struct BackwardBuffers {
   Staging staging;
   float* weights;        // (H, slices, strand_weight_count)
   float* key_sums;       // (parts, q or k, B, S, R, padded_columns)
-  float* bias_sums;      // (tiles, H, key layers, q or k, bias_parts, padded_columns)
+  float* bias_sums;      // (tile runs, H, key layers, q or k, R, padded_columns)
   float* token_sums;     // (layers, B, H, S, kTokenGradients)
   float* final_ssm;      // (n, H, P, N)
   float* final_k;        // (n, R, H, N)

@@ -1,0 +1,283 @@
+// The algebra of the gradient kernel, with mma.sync and with wgmma alike. Four warps take one panel of one tile through
+// a chunk of heads, and keep their sum of dq and of dk in registers.
+//
+// The sweeps have recorded S, dS and dY for every tile, so tiles are independent. With the mask M,
+//
+//   scores = (dY V') * M        dQ' = S' dY' from_start + K' scores'        dK' = dS' V' to_end + Q' scores
+//
+// and dq, dk are those turned back by the head's own phases. All four have N along their rows, as keys.cuh makes them.
+// So Q' and K' are left operands as they stand and never pass through shared memory, and a thread finds both halves of
+// a pair, and their gradients, in its own registers. Both sides use the same rounded scores, and all sums the rounded Q
+// and K, so that the terms that should cancel do.
+//
+// Each kernel brings its products with the scores, which may run on while the warps do other work:
+//
+//   scores.start_keys(dk, q)       dK' += Q' scores
+//   scores.start_queries(dq, k)    dQ' += K' scores'
+//   scores.finish(dx, keys)        waits for the last one
+//   Scores::kHasSweepsKeys         Q and K have the bits that the sweeps had; if not, scores.block(band, block, at)
+//                                  is a right operand that sums over queries
+#pragma once
+
+#include "mamba3/fragments/gradient_times.cuh"
+
+namespace mamba3::fragments {
+
+// A thread's part of what enters the tile by way of the state.
+struct Edge {
+  float dot;    // Q . (from_start dY S) + decay S . dS
+  float cross;  // cross(Q, from_start dY S) - decay cross(S, dS)
+
+  // The states' own part is on the diagonal of the warp's block of S' dS.
+  static __device__ __forceinline__ Edge of_states(const float (&block)[8], float decay, const Place& at) {
+    const auto diagonal = [&](int half, int adjoint_half) {
+      const int i = 4 * adjoint_half + 2 * half;
+      return at.g % 2 ? block[i + 1] : block[i];
+    };
+    const Edge edge{decay * (diagonal(0, 0) + diagonal(1, 1)), decay * (diagonal(1, 0) - diagonal(0, 1))};
+    return at.c == at.g / 2 ? edge : Edge{};
+  }
+};
+
+// Starts the copies of one panel of a tile's q and k.
+template <int R>
+__device__ __forceinline__ void fill_keys(KeyTile (&raw)[2], const BackwardContext& p, const GradientWork& work,
+                                          int panel, const Place& at) {
+  const int group = work.first_head / (p.shape.heads / p.shape.groups);
+#pragma unroll
+  for (int side = 0; side < 2; ++side) {
+    const KeyCopier<R> copier(side == kQuerySide ? p.in.q : p.in.k, p.shape, p.options, work.row, group, at);
+    copier.fill(raw[side], panel, work.at_step(0), at);
+  }
+}
+
+template <class T, int R>
+class PanelGradient {
+ public:
+  __device__ __forceinline__ PanelGradient(const BackwardContext& p, int panel, bool is_turned, TileRates<R>& rates,
+                                           const Place& at)
+      : p_(p), at_(at), panel_(panel), is_turned_(is_turned), angles_(p, rates, at) {}
+
+  __device__ __forceinline__ Phases<R> make_phases(const Head<R>& head, float start) const {
+    return is_turned_ ? angles_.make_phases(head, start) : Phases<R>{};
+  }
+
+  __device__ __forceinline__ void make_own_keys(Fragments (&keys)[2], const KeyTile (&raw)[2], Fragment sorting,
+                                                const RowTable<R> (&biases)[2], const Phases<R>& phases) const {
+    if (is_turned_) {
+      make_keys<T>(keys, raw, layout_, sorting, biases, phases, at_);
+    } else {
+      make_keys<T>(keys, raw, layout_, sorting, biases, Unturned{}, at_);
+    }
+  }
+
+  // dx comes as S' dY' and dS' V'. `adds` is whether an earlier tile has written the bias sums.
+  template <class Scores>
+  __device__ __forceinline__ void add_head(const Head<R>& head, const Scores& scores, Fragments (&keys)[2],
+                                           const Phases<R>& phases, Accumulator (&dx)[2], Edge edge, bool adds) {
+    Fragments &q = keys[kQuerySide], &k = keys[kKeySide];
+    Accumulator &dq = dx[kQuerySide], &dk = dx[kKeySide];
+
+    // dK' / unit = dS' V' to_end + Q' scores
+    scale(dk, TokenFactors<R>(head.times.scalars.to_end, at_));
+    scores.start_keys(dk, q);
+    scale(dq, TokenFactors<R>(head.times.scalars.from_start, at_));
+    edge = add_to_edge(edge, q, dq);
+    head.sums.entering[at_.warp] = warp_sum(edge.dot);
+    scores.finish(dk, q);
+
+    float dots[C::kOwn], crosses[C::kOwn];
+    contract</*kAddsToCrosses=*/false>(k, dk, dots, crosses);
+    if constexpr (!Scores::kHasSweepsKeys) {
+      if (head.times.has(head.times.kCancels)) [[unlikely]] {
+        take_off_own_scores(scores, q, k, dots);
+      }
+    }
+    write_column_sums(head.sums.dots[kKeySide][at_.warp], dots, at_);
+    if (std::is_same_v<T, f16> || __builtin_expect(head.times.has(head.times.kHasUnit), false)) {
+      give_unit_back(TokenFactors<R>(head.times.unit, at_), k, dk, crosses);
+    }
+    if (p_.dfinal.k && head.work.slice == 0 && head.work.remaining <= C::kTokens) [[unlikely]] {
+      add_final_key(head, dk);
+    }
+
+    // dQ' = S' dY' from_start + (K' unit) scores'
+    float dbias[2][R][2];
+    scores.start_queries(dq, k);
+    add_to_sums(phases, dk, sums_[kKeySide], dbias[kKeySide]);
+    scores.finish(dq, k);
+    contract</*kAddsToCrosses=*/true>(q, dq, dots, crosses);
+    write_column_sums(head.sums.dots[kQuerySide][at_.warp], dots, at_);
+    add_to_sums(phases, dq, sums_[kQuerySide], dbias[kQuerySide]);
+
+    reduce_scatter<4 * R, 2, 1>(dbias[0][0], at_.lane);
+    write_bias_sums(head.work, head.step, dbias[0][0], adds);
+    if (is_turned_) angles_.add(head, edge.cross, crosses);
+  }
+
+  // After the tile's last head.
+  __device__ __forceinline__ void close(const GradientWork& work) const {
+    if (is_turned_) angles_.close(work);
+    if (p_.buffers.key_sums) write_key_sums(work);
+  }
+
+  // For a block that has no tile.
+  __device__ __forceinline__ void clear_bias_sums(const GradientWork& work) const {
+    const float zeros[R] = {};
+#pragma unroll 1
+    for (int step = 0; step < work.heads; ++step) write_bias_sums(work, step, zeros, false);
+  }
+
+ private:
+  using C = Columns<R>;
+
+  __device__ __forceinline__ int angle() const { return angle_of(panel_, at_.thread); }
+  __device__ __forceinline__ bool has_pair() const { return 2 * angle() < p_.shape.d_state; }
+  __device__ __forceinline__ int column(int half) const { return column_of(p_.shape, p_.options, angle(), half); }
+
+  // The condition always holds. Without one, ptxas takes another 32 registers for the result.
+  __device__ __forceinline__ void scale(Accumulator& x, const TokenFactors<R>& factors) const {
+#pragma unroll
+    for (int i = 0; i < 32; ++i) ptx::multiply_if(p_.heads > 0, x[i], factors[i]);
+  }
+
+  static __device__ __forceinline__ float element(const Fragments& x, int i) { return x[i / 8].get<T>(i); }
+
+  // With other instructions, or ptxas keeps all the unpacked elements from one use to the next.
+  static __device__ __forceinline__ float element_again(const Fragments& x, int i) {
+    if constexpr (std::is_same_v<T, f16>) return element(x, i);
+    return __uint_as_float(ptx::permute_bytes(x[i / 8].words[i / 2 % 4], 0, i % 2 ? 0x3244 : 0x1044));
+  }
+
+  // dq is from_start dY S so far.
+  static __device__ __forceinline__ Edge add_to_edge(const Edge& edge, const Fragments& q, const Accumulator& dq) {
+    Edge parts[2] = {edge};  // two chains of sums, which overlap
+    for_each_pair([&](int low, int high) {
+      const float x_low = element_again(q, low), x_high = element_again(q, high);
+      Edge& part = parts[low % 2];
+      part = {fmaf(x_low, dq[low], fmaf(x_high, dq[high], part.dot)),
+              fmaf(x_low, dq[high], fmaf(-x_high, dq[low], part.cross))};
+    });
+    return {parts[0].dot + parts[1].dot, parts[0].cross + parts[1].cross};
+  }
+
+  // The thread's part of X . dX and of cross(X, dX), for each of its tokens.
+  template <bool kAddsToCrosses>
+  static __device__ __forceinline__ void contract(const Fragments& x, const Accumulator& dx, float (&dots)[C::kOwn],
+                                                  float (&crosses)[C::kOwn]) {
+    for_each_pair([&](int low, int high) {
+      const float x_low = element(x, low), x_high = element(x, high);
+      const int own = C::own(low);
+      const bool is_first = C::rank(low) == 0;
+      dots[own] = fmaf(x_low, dx[low], is_first ? x_high * dx[high] : fmaf(x_high, dx[high], dots[own]));
+      crosses[own] =
+          fmaf(x_low, dx[high], is_first && !kAddsToCrosses ? -x_high * dx[low] : fmaf(-x_high, dx[low], crosses[own]));
+    });
+  }
+
+  // Dividing by a w that has cancelled would magnify any difference between this Q . K and the one that was recorded.
+  template <class Scores>
+  __device__ __forceinline__ void take_off_own_scores(const Scores& scores, const Fragments& q, const Fragments& k,
+                                                      float (&dots)[C::kOwn]) const {
+    using ScoreMask = Mask<R, RowsAre::kQueries>;
+    const uint32_t same_token = at_.c == at_.g / 2 ? 0xffffu << 16 * (at_.g % 2) : 0;
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      float own_part[8] = {};  // of dK'
+#pragma unroll
+      for (int band = block % ScoreMask::kPeriod; band < kBlocks; band += ScoreMask::kPeriod) {
+        Fragment own_scores = scores.block(band, block, at_);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) own_scores.words[i] &= ScoreMask::may_be_same(2 * i) ? same_token : 0;
+        multiply<T>(own_part, 0, q[band], own_scores);
+      }
+#pragma unroll
+      for (int i = 8 * block; i < 8 * block + 8; ++i) dots[C::own(i)] -= own_part[i % 8] * element_again(k, i);
+    }
+  }
+
+  __device__ __forceinline__ void give_unit_back(const TokenFactors<R>& unit, Fragments& k, Accumulator& dk,
+                                                 float (&crosses)[C::kOwn]) const {
+    scale(dk, unit);
+#pragma unroll
+    for (int i = 0; i < C::kOwn; ++i) crosses[i] *= unit.own[i];
+#pragma unroll
+    for (int i = 0; i < 32; i += 2) {
+      uint32_t& word = k[i / 8].words[i / 2 % 4];
+      word = multiply_pairs<T>(word, pack<T>(unit[i], unit[i + 1]));
+    }
+  }
+
+  // The returned state holds the last token's K. The binding has made its gradient compact and float32. The edges
+  // kernel has taken its part of the crosses.
+  __device__ __forceinline__ void add_final_key(const Head<R>& head, Accumulator& dk) const {
+    const GradientWork& work = head.work;
+    const int last = work.remaining - 1 - 2 * ptx::opaque(at_.c);
+#pragma unroll
+    for (int i = 0; i < 2 * R; ++i) {
+      const float* row = p_.dfinal.k.at<float>(work.sequence, i / 2, work.first_head + head.step);
+      const float given =
+          __uint_as_float(ptx::load_global_if<uint32_t>(i / 2 < p_.shape.rank && has_pair(), row + column(i % 2)));
+#pragma unroll
+      for (int own = 0; own < C::kOwn; ++own) {
+        dk[C::index(i / 2, own) + i % 2 * 2] += token_of(own, 0) == last ? given : 0.f;
+      }
+    }
+  }
+
+  // Turns dX' back. It adds up over the heads to dx, and over the tokens to the bias's gradient.
+  __device__ __forceinline__ void add_to_sums(const Phases<R>& phases, Accumulator& dx, Accumulator& sums,
+                                              float (&dbias)[R][2]) const {
+    if (is_turned_) for_each_pair([&](int low, int high) { rotate(dx[low], dx[high], phases.back(low)); });
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      float& sum = dbias[C::rank(i)][C::half(i)];
+      sum = C::own(i) == 0 ? dx[i] : sum + dx[i];
+      sums[i] += dx[i];
+    }
+  }
+
+  // Of the 4 R sums that four lanes share, by side, rank and half, each has R. Only this thread adds to them, so the
+  // order is fixed.
+  __device__ __forceinline__ void write_bias_sums(const GradientWork& work, int step, const float* sums,
+                                                  bool adds) const {
+    if (!p_.buffers.bias_sums || !has_pair()) return;
+    const int first_rank = R * at_.c / 2 % R, pitch = padded_columns(p_.shape);
+    float* first = work.bias_sums[step] + (at_.c / 2 * p_.shape.rank + first_rank) * pitch;
+#pragma unroll
+    for (int i = 0; i < R; ++i) {
+      float* to = first + i / 2 * pitch + column(R == 1 ? at_.c % 2 : i % 2);
+      const bool exists = R <= 2 || first_rank + i / 2 < p_.shape.rank;
+      if (exists) adds ? ptx::add_global(to, sums[i]) : void(*to = sums[i]);
+    }
+  }
+
+  __device__ __forceinline__ void write_key_sums(const GradientWork& work) const {
+    const Shape& shape = p_.shape;
+    const int64_t part = work.part / p_.schedule.layers * slices(shape) + work.slice;
+    const int first_token = 2 * ptx::opaque(at_.c), remaining = has_pair() ? work.remaining - first_token : 0;
+    const int pitch = ptx::opaque(padded_columns(shape)), half_apart = column(1) - column(0);
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      const int64_t first = ((2 * part + side) * shape.batch + work.row) * shape.seqlen + work.token + first_token;
+      float* to = p_.buffers.key_sums + first * shape.rank * pitch + column(0);
+#pragma unroll
+      for (int i = 0; i < 32; ++i) {
+        const int token = token_of(C::own(i), 0);
+        ptx::store_global_if(token < remaining && (R <= 2 || C::rank(i) < shape.rank),
+                             to + ((token * shape.rank + C::rank(i)) * pitch + C::half(i) * half_apart),
+                             sums_[side][i]);
+      }
+    }
+  }
+
+  const BackwardContext& p_;
+  const Place& at_;
+  const int panel_;
+  const bool is_turned_;
+  const PhaseGradients<T, R> angles_;
+  const KeyLayout layout_{p_.options, at_};
+  Accumulator sums_[2] = {};  // dq' and dk'
+};
+
+}  // namespace mamba3::fragments

@@ -1,0 +1,163 @@
+// The role of the gradient kernel that makes one panel of dq and dk. fragments/gradient_panel.cuh has its algebra, and
+// here are its products.
+#pragma once
+
+#include "mamba3/hopper/gradient_layout.cuh"
+
+namespace mamba3::hopper::gradient {
+
+// Starts d += left right, or d = left right. right(i) is the operand of step i.
+template <class T, class Right>
+__device__ __forceinline__ void multiply(Accumulator& d, const Fragments& left, Right right, bool accumulates) {
+#pragma unroll
+  for (int i = 0; i < kBlocks; ++i) wgmma::multiply<T>(d, left[i].words, right(i), accumulates || i > 0);
+}
+
+// The products that PanelGradient asks for.
+template <class T>
+struct GroupScores {
+  // The sweeps round cos and sin to float16.
+  static constexpr bool kHasSweepsKeys = false;
+
+  const ScoreTile& tile;
+
+  __device__ __forceinline__ void start_keys(Accumulator& dk, Fragments& q) const {
+    start(dk, q, [&](int i) { return tile.over_rows(i); });
+  }
+
+  __device__ __forceinline__ void start_queries(Accumulator& dq, Fragments& k) const {
+    start(dq, k, [&](int i) { return tile.over_columns(i); });
+  }
+
+  __device__ __forceinline__ void finish(Accumulator& dx, Fragments& keys) const {
+    wgmma::wait<0>();
+    wgmma::pin(dx), fragments::pin(keys);
+  }
+
+  __device__ __forceinline__ Fragment block(int band, int block, const Place& at) const {
+    Fragment right;
+    ptx::load_matrices<true>(
+        right.words, tile.at_block(tile.offset(at.lane % 16, at.lane / 16 * 8), block) + 16 * band * tile.kRowBytes);
+    return right;
+  }
+
+ private:
+  template <class Right>
+  static __device__ __forceinline__ void start(Accumulator& dx, Fragments& keys, Right right) {
+    wgmma::pin(dx), fragments::pin(keys);
+    wgmma::fence();
+    multiply<T>(dx, keys, right, true);
+    wgmma::commit();
+  }
+};
+
+// Reads a warp's eight pairs of a recorded state as the rows of a left operand. record.cuh has the two layouts.
+class StateReader {
+ public:
+  __device__ __forceinline__ StateReader(const GradientParams& p, int panel, const Place& at) : p_(p), at_(at) {
+    const uint32_t first_angle = kBlockAngles * panel + 8 * at.warp, pairs = p.shape.d_state / 2;
+    const uint32_t row = at.lane % 8, second = at.lane / 8 % 2;
+    // The columns from d_state on are zero.
+    const uint32_t first_column = first_angle < pairs ? first_angle + second * pairs : 2 * pairs;
+    const uint32_t in_band = p.options.interleaved
+                                 ? kBlockBytes * (first_angle / 4 + row / 4) + 32 * (row % 4) + 16 * (second ^ row / 4)
+                                 : kBlockBytes * (first_column / 8) + 16 * row;
+    offset_ = kept(at.lane / 16 * band_bytes() + in_band);
+  }
+
+  template <class State>
+  __device__ __forceinline__ void read(Fragments (&to)[2], const State (&from)[2]) const {
+    const auto load = [&]<bool kTranspose>() {
+#pragma unroll
+      for (int i = 0; i < 2 * kBlocks; ++i) {
+        const uint32_t first = from[i % 2].address() + i / 2 * 2 * band_bytes();
+        ptx::load_matrices<kTranspose>(to[i % 2][i / 2].words, first + offset_);
+      }
+    };
+    if (!p_.options.interleaved) return load.template operator()<true>();
+    // Each word is a pair. The lower four rows of lanes read their odd channel first, which spares a bank conflict.
+    load.template operator()<false>();
+    const uint32_t lows = ptx::opaque(at_.thread) & 16 ? 0x1054 : 0x5410, highs = lows ^ 0x2222;
+#pragma unroll
+    for (int i = 0; i < 4 * kBlocks; ++i) {
+      uint32_t* words = to[i / 2 % 2][i / 4].words + i % 2 * 2;
+      const uint32_t low = __byte_perm(words[0], words[1], lows);
+      words[1] = __byte_perm(words[0], words[1], highs), words[0] = low;
+    }
+  }
+
+ private:
+  static constexpr uint32_t kBlockBytes = BlockTile<kRows>::kBlockBytes;
+
+  __device__ __forceinline__ uint32_t band_bytes() const { return p_.state_bytes / 8; }
+
+  const GradientParams& p_;
+  const Place& at_;
+  uint32_t offset_;
+};
+
+// `index` is the panel's place among those of the block.
+template <class T, int R, bool kTurned>
+__device__ __forceinline__ void panel_role(const GradientParams& p, Memory<R>& shared, int index) {
+  using Panel = fragments::PanelGradient<T, R>;
+  const int tiles = uniform(shared.tiles), heads = uniform(shared.works[0].heads);
+  const int own_panel = uniform(shared.works[0].panel) + index;
+  if (tiles == 0) return Panel(p, own_panel, kTurned, shared.rates, {}).clear_bias_sums(shared.works[0]);
+  auto& raw_keys = shared.raw_keys[index];
+  const auto sync = [&] { ptx::sync_threads(kFirstPanelBarrier + index, kGroupThreads); };
+
+  fragments::fill_keys<R>(raw_keys, p, shared.works[0], own_panel, {});
+  uint32_t turn = 0;
+#pragma unroll 1
+  for (int tile = 0; tile < tiles; ++tile) {
+    const Place at;
+    Panel panel(p, own_panel, kTurned, shared.rates, at);
+    const StateReader reader(p, own_panel, at);
+    ptx::wait_for_copies();
+    sync();
+    int step = 0;
+#pragma unroll 1
+    do {
+      const auto& stage = shared.stages[turn % shared.kStages];
+      const Head<R> head{shared.works[tile], step, shared.heads[turn % shared.kStages], shared.sums[turn % 2][index]};
+      shared.scores_ready.wait(turn);
+      Fragments states[2];
+      reader.read(states, shared.states[turn % 2]);
+
+      // The warp's block of S' dS
+      float contraction[8] = {};
+#pragma unroll
+      for (int i = 0; i < kBlocks; ++i) {
+        const uint32_t* adjoint = states[1][i].words;
+        fragments::multiply<T>(contraction, 0, states[0][i], {adjoint[0], adjoint[2], adjoint[1], adjoint[3]});
+      }
+
+      // dq = S' dY' and dk = dS' V'
+      Accumulator dx[2];
+      fragments::pin(states[0]), fragments::pin(states[1]);
+      wgmma::fence();
+      multiply<T>(dx[kQuerySide], states[0], [&](int i) { return stage.dy.over_rows(i); }, false);
+      multiply<T>(dx[kKeySide], states[1], [&](int i) { return stage.values.over_columns(i); }, false);
+      wgmma::commit();
+      shared.states_read[turn].arrive_warp();
+      auto edge = fragments::Edge::of_states(contraction, head.times.scalars.decay(), at);
+      edge.dot = __uint_as_float(kept(__float_as_uint(edge.dot)));  // or ptxas puts it off, and holds the states
+      const fragments::Phases<R> phases = panel.make_phases(head, stage.phases[at.thread / 4]);
+      wgmma::wait<0>();
+      wgmma::pin(dx[0]), wgmma::pin(dx[1]);
+
+      Fragments keys[2];
+      panel.make_own_keys(keys, raw_keys, shared.sorting[at.lane], stage.weights.biases[own_panel], phases);
+      panel.add_head(head, GroupScores<T>{shared.scores[turn % 2]}, keys, phases, dx, edge, /*adds=*/tile > 0);
+      __syncwarp();
+    } while (++turn, ++step < heads);
+
+    // The next tile's q and k are under way while this one's sums go out.
+    sync();
+    if (tile + 1 < tiles) fragments::fill_keys<R>(raw_keys, p, shared.works[tile + 1], own_panel, {});
+    panel.close(shared.works[tile]);
+  }
+  shared.states_read[turn].arrive_warp();
+}
+
+}  // namespace mamba3::hopper::gradient
