@@ -48,6 +48,7 @@ def ranks(tmp_path_factory):
     yield pool
     pool.close()
     group_of.cache_clear()
+    crossing_group.cache_clear()
 
 
 @functools.cache
@@ -331,3 +332,31 @@ def switch_group():
 
 def test_generation_needs_the_group_switched_off(ranks):
     ranks.run(switch_group)
+
+
+@functools.cache
+def crossing_group():
+    """The ranks that have one place in the groups of `group_of(2)`."""
+    return dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])[0]
+
+
+def train_with_sharded_heads(wrapper, split):
+    model, ids = make_model(CPU, rank=2), random_tokens(CPU, 2, 12)
+    single = copy.deepcopy(model)
+    m3.shard_heads(model, crossing_group())
+    if split == "tokens":
+        m3.set_context_group(model, group_of(2))
+    own = ids[:, my_span((5, 7))] if split == "tokens" else ids[my_span((1, 1))]
+    for module, tokens_seen in ((wrap(model, wrapper, group_of(2), CPU), own), (single, ids)):
+        module(tokens_seen, labels=tokens_seen).loss.backward()
+        with torch.no_grad():
+            for parameter in module.parameters():
+                parameter.copy_(parameter.grad)
+    gradients_found = m3.gather_heads(model)
+    for name, wanted in single.state_dict().items():
+        assert error(gradients_found[name], wanted) < BOUNDS["model"][CPU.dtype].gradient, name
+
+
+@pytest.mark.parametrize(("wrapper", "split"), [("ddp", "rows"), ("fsdp", "rows"), ("ddp", "tokens")])
+def test_sharded_heads_cross_the_other_kinds_of_parallelism(ranks, wrapper, split):
+    ranks.run(train_with_sharded_heads, wrapper=wrapper, split=split)

@@ -50,6 +50,18 @@ def layer_call(*shape, state=None, rank=None, settings=None, **call):
     return {"layer": layer, "u": make_input(layer, *shape), **cache, **call}
 
 
+def prefill_into_call():
+    call = pool_call()
+    return {**call, "out_slots": torch.tensor([1, -1]), "out": torch.empty_like(call["v"])}
+
+
+def mixed_call():
+    call = layer_call(SEQLEN, state="state")
+    call["projected"] = call["layer"].in_proj(call.pop("u")).detach()
+    prompts = m3.Prompts(bounds_of([4], "cpu"), torch.tensor([0]))
+    return {**call, "decodes": m3.Decodes(torch.tensor([1])), "prompts": prompts}
+
+
 def method(name):
     return lambda layer, **call: getattr(layer, name)(**call)
 
@@ -122,6 +134,7 @@ CASES = {
     "prefill": Case(
         m3.prefill, lambda: pool_call(lengths=(3, 2), has_state=torch.tensor([True, False])), "scan_prefill", False
     ),
+    "prefill_into": Case(m3.prefill, prefill_into_call, "scan_prefill", False),
     "step": Case(m3.step, lambda: pool_call(0, seqlen=1), "portable_step", False),
     "step_draft": Case(m3.step, draft_call, "portable_step", False),
     "context_parallel": Case(m3.context_parallel, lambda: scan_call(rank=2, return_state=True), SCAN),
@@ -138,6 +151,7 @@ CASES = {
         "layer_prefill",
         False,
     ),
+    "mixed_batch": Case(method("mix_projected"), mixed_call, "layer_step layer_prefill", False),
     "layer_step": Case(layer_step, lambda: layer_call(2, state="state"), "layer_step", False),
     "layer_draft": Case(
         layer_step, lambda: layer_call(2, 3, state="state", rank=2, slots=torch.tensor([1, 0])), "layer_step", False
