@@ -139,8 +139,8 @@ class Server:
                 break
             end = min(request.prompt, request.done + left)
             aligned = min(end, request.prompt - 1) // block * block
-            row = self.prefixes.take_row(in_use) if aligned > request.done else None
-            chunks.append(Chunk(request, end, request.slot) if row is None else Chunk(request, aligned, row))
+            spare = self.prefixes.take_row(in_use) if aligned > request.done else None
+            chunks.append(Chunk(request, end, request.slot) if spare is None else Chunk(request, aligned, spare))
             in_use.add(chunks[-1].out_row)
             left -= chunks[-1].end - request.done
         return chunks

@@ -138,6 +138,7 @@ MISTAKES = {
     "projected: expected dtype": lambda c: {"projected": c["projected"].long()},
     "in_proj: expected": lambda c: {"projected": c["projected"][:, :-9]},
     "state: expected a State": lambda c: {"state": None},
+    "state.angle: expected a tensor": lambda c: {"state": (1, 2, 3, 4), "decodes": None, "prompts": None},
     "decodes: expected Decodes": lambda c: {"decodes": c["prompts"]},
     "prompts: expected Prompts": lambda c: {"prompts": c["prompts"].slots},
     "decodes.slots: expected dtype": lambda c: {"decodes": m3.Decodes(c["decodes"].slots.float())},

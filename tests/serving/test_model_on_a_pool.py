@@ -151,7 +151,10 @@ def test_mistakes_are_named_and_leave_the_cache_alone(target):
     before = bits(cache)
     for message, call in {
         "cache: expected a dictionary": lambda: model.step(tokens[:, 0], cache[0], two),
-        "layer 1 has none": lambda: model.step(tokens[:, 0], {0: cache[0]}, two),
+        "each of the 2 layers": lambda: model.step(tokens[:, 0], {0: cache[0]}, two),
+        "each entry to be a State": lambda: model.step(tokens[:, 0], {**cache, 1: None}, two),
+        "equally many rows": lambda: model.step(tokens[:, 0], {**cache, 1: [part[:2] for part in cache[1]]}, two),
+        "two layers have the same": lambda: model.step(tokens[:, 0], dict.fromkeys(cache, cache[0]), two),
         "ring: expected a dictionary": lambda: model.step(tokens[:, 0], cache, two, ring=m3.allocate_ring(cache[0])),
         "expected 2 rows, one per sequence, or `slots`": lambda: model.step(tokens[:, 0], cache),
         "input_ids: expected at most 16": lambda: model.step(tokens, cache, two),
@@ -167,6 +170,16 @@ def test_mistakes_are_named_and_leave_the_cache_alone(target):
         with pytest.raises((TypeError, ValueError), match=message):
             call()
         assert_equal(bits(cache), before)
+
+
+def test_under_autocast_with_a_wrapped_layer():
+    model, tokens = make_model(CPU), random_tokens(CPU, 1, 4)
+    want, cache, block = model(tokens).logits, model.allocate_inference_cache(1), model.backbone.layers[0]
+    block.mixer = torch.compile(block.mixer, backend="eager")
+    ring = model.allocate_ring(cache, dtype=torch.bfloat16)
+    with torch.autocast("cpu", torch.bfloat16), torch.compiler.set_stance("force_eager"):
+        model.prefill(tokens[:, :3], cache)
+        assert_logits(model.step(tokens[:, 3], cache, ring=ring, positions=indices(CPU, 0)), want[:, 3])
 
 
 def test_other_layers_are_refused():

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -63,6 +64,23 @@ def test_compiled(ranks):
     ranks.run(check_gradients, target=CPU, spec={"nheads": 6, "ngroups": 3}, is_compiled=True)
 
 
+def check_gradient_penalty():
+    layer = make_layer(CPU, nheads=6, ngroups=3)
+    part, u = sharded(layer), make_input(layer, 1, 9).requires_grad_()
+    found = []
+    for each in (layer, part):
+        (du,) = torch.autograd.grad(each(u).square().sum(), u, create_graph=True)
+        found.append(torch.autograd.grad(du.square().sum(), list(each.parameters())))
+    for (name, _), want, got in zip(layer.named_parameters(), *found):
+        assert error(got, part.head_shard.take(name, want)) < BOUNDS["layer"][CPU.dtype].gradient, name
+    with pytest.raises(RuntimeError, match="cannot have a graph"):
+        torch.autograd.grad(part(u).sum(), part.in_proj.weight, create_graph=True)
+
+
+def test_the_gradient_of_the_input_is_differentiable(ranks):
+    ranks.run(check_gradient_penalty)
+
+
 def check_decoding(target):
     layer = make_layer(target, nheads=6, rank=2)
     part, u = sharded(layer), make_input(layer, 2, 9)
@@ -118,6 +136,25 @@ def check_generation(target):
 @on(CPU, HOPPER)
 def test_ranks_with_different_seeds_generate_the_same_tokens(ranks, target):
     ranks.run(check_generation, target=target)
+
+
+def check_graph_over_nccl(target):
+    model, prompts = make_model(target), random_tokens(target, 2, 5)
+    alone = dist.new_subgroups(1, backend="nccl")[0]
+    m3.shard_heads(model, alone)
+    with mock.patch.object(
+        torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=torch.cuda.CUDAGraph.replay
+    ) as replay:
+        got = model.generate(prompts, max_new_tokens=6)
+    assert replay.call_count >= 5
+    replay.reset_mock()
+    assert torch.equal(got, model.generate(prompts, max_new_tokens=6, cg=False))
+
+
+@on(HOPPER)
+def test_generate_captures_its_sums_over_nccl(ranks, target):
+    """Each rank is a group of its own."""
+    ranks.run(check_graph_over_nccl, target=target)
 
 
 def check_saving(folder):

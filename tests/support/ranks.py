@@ -13,7 +13,7 @@ TIMEOUT = 120
 
 
 def _join(rank, size, rendezvous):
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     timeout = datetime.timedelta(seconds=TIMEOUT)
     dist.init_process_group("gloo", init_method=rendezvous, rank=rank, world_size=size, timeout=timeout)
 

@@ -109,13 +109,13 @@ def check_written(name: str, x: Tensor) -> None:
         )
 
 
-def check_apart(name: str, written: Tensor, others: Sequence[Optional[Tensor]]) -> None:
+def check_apart(name: str, written: Tensor, others: Sequence[Any]) -> None:
     """Raise if `written` lies among the elements of a tensor that the call uses meanwhile. A trace has no addresses."""
     if not is_plain_eager() or type(written) is not Tensor or written.is_meta or written.numel() == 0:
         return
     storage = written.untyped_storage().data_ptr()
     for other in others:
-        if other is not None and other.untyped_storage().data_ptr() == storage and other.numel() > 0:
+        if isinstance(other, Tensor) and other.untyped_storage().data_ptr() == storage and other.numel() > 0:
             (start, end), (other_start, other_end) = _byte_range(written), _byte_range(other)
             if start < other_end and other_start < end:
                 raise ValueError(f"{name}: expected memory apart from that of the inputs and the state")

@@ -13,7 +13,6 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from .heads import INPUT_WEIGHT, OUTPUT_WEIGHT, HeadShard
 
@@ -50,14 +49,16 @@ class HeadGroup:
 
 
 class _Sum(torch.autograd.Function):
+    """This and `_SumGradient` are each other's backward, so that a gradient can be differentiated again."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: HeadGroup) -> Tensor:
+        ctx.group = group
         return group.summed(x)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient, None
+        return _SumGradient.apply(gradient, ctx.group), None
 
 
 class _SumGradient(torch.autograd.Function):
@@ -67,9 +68,8 @@ class _SumGradient(torch.autograd.Function):
         return x.view_as(x)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return ctx.group.summed(gradient), None
+        return _Sum.apply(gradient, ctx.group), None
 
 
 class _SumGradientOfSharedRows(torch.autograd.Function):
@@ -79,8 +79,9 @@ class _SumGradientOfSharedRows(torch.autograd.Function):
         return weight.view_as(weight)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("mamba3: with sharded heads, the gradient of in_proj's weight cannot have a graph")
         shard, groups = ctx.shard, ctx.shard.groups
         z, x, B, C, dt, A, trap, angles = shard.widths
         values, keys, scalars, angles = gradient.split([z + x, B + C, dt + A + trap, angles])

@@ -21,7 +21,7 @@ from .._core.matvec import call_linear
 from .._scan.call import PrefillTargets, check_prefill_indices
 from .._scan.ring import Ring
 from .decode import mix_step
-from .mixer import Mixer, check_mixer, in_scan_dtype, mixer_of, project
+from .mixer import Mixer, in_scan_dtype, mixer_of, project
 from .mixing import prepare
 
 
@@ -107,7 +107,7 @@ def mix(
         if decodes is not None:
             _decode(narrow[:tokens], mixer, state, decodes, seed, ring, positions, y[:tokens])
         elif prompts is None:
-            check_mixer(narrow, mixer)
+            prepare("prefill", narrow[None], mixer, None, None, state)  # only for its checks
         if prompts is not None:
             path.prefill(call, targets)
         elif tokens < total:

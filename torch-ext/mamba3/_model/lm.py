@@ -249,9 +249,11 @@ class Mamba3LM(LanguageModel):
         """
         return pool.advance(self, input_ids, cache, decodes, prompts, seed, ring, positions)
 
-    def allocate_ring(self, cache: pool.Cache, window: int = 8, draft: int = 1) -> dict[int, Ring]:
-        """`mamba3.allocate_ring` for each layer, as the `ring` of `step` and `advance`."""
-        return pool.allocate_rings(self, cache, window, draft)
+    def allocate_ring(
+        self, cache: pool.Cache, window: int = 8, draft: int = 1, *, dtype: Optional[torch.dtype] = None
+    ) -> dict[int, Ring]:
+        """`mamba3.allocate_ring` for each layer. Under autocast, give its `dtype`."""
+        return pool.allocate_rings(self, cache, window, draft, dtype)
 
     def flush(
         self,

@@ -25,8 +25,8 @@ Cache = Mapping[int, Any]  # by layer_idx
 def prefill(
     model: Any, input_ids: Tensor, cache: Cache, cu_seqlens: Optional[Tensor], targets: PrefillTargets
 ) -> Tensor:
-    layers_of(model, cache)
-    tokens = _rows_of(model, input_ids, cu_seqlens)
+    layers = layers_of(model, cache)
+    tokens = _rows_of(layers, input_ids, cu_seqlens)
     if cu_seqlens is None and input_ids.dim() == 1:
         raise ValueError(f"input_ids: expected shape (B, S), or (T,) with `cu_seqlens`, got {tuple(input_ids.shape)}")
     if cu_seqlens is None and input_ids.shape[1] == 0:
@@ -52,7 +52,7 @@ def step(
     positions: Optional[Tensor],
 ) -> Tensor:
     layers = layers_of(model, cache, ring)
-    tokens, seeds = _rows_of(model, input_ids, cu_seqlens), seeds_by_layer(seed, layers)
+    tokens, seeds = _rows_of(layers, input_ids, cu_seqlens), seeds_by_layer(seed, layers)
     if cu_seqlens is None and tokens.shape[1] > MAX_DRAFT:
         raise ValueError(f"input_ids: expected at most {MAX_DRAFT} tokens, got {tokens.shape[1]}; `prefill` takes more")
 
@@ -78,7 +78,7 @@ def advance(
 ) -> tuple[Tensor, Tensor]:
     layers = layers_of(model, cache, ring)
     check_axes("input_ids", input_ids, "T")
-    _check_tokens(model, input_ids)
+    check_tensor("input_ids", input_ids, INDEX_DTYPES, layers[0].D.device)
     count, seeds = count_decode_tokens(decodes, prompts, len(input_ids), input_ids.device), seeds_by_layer(seed, layers)
 
     def run(layer: Any, u: Tensor) -> Tensor:
@@ -94,12 +94,12 @@ def advance(
     return logits[:count], logits[count:]
 
 
-def allocate_rings(model: Any, cache: Cache, window: int, draft: int) -> dict[int, Ring]:
+def allocate_rings(model: Any, cache: Cache, window: int, draft: int, dtype: Optional[torch.dtype]) -> dict[int, Ring]:
     rings = {}
     for layer in layers_of(model, cache):
-        dtype = check_pool(cache[layer.layer_idx], None)[1].dtype
-        dtype = layer.scan_dtype if dtype == torch.float32 and layer.scan_dtype is not None else dtype
-        rings[layer.layer_idx] = allocate_ring(cache[layer.layer_idx], window, draft, dtype=dtype)
+        own = check_pool(cache[layer.layer_idx], dtype)[1].dtype
+        own = layer.scan_dtype if own == torch.float32 and layer.scan_dtype is not None else own
+        rings[layer.layer_idx] = allocate_ring(cache[layer.layer_idx], window, draft, dtype=own)
     return rings
 
 
@@ -125,17 +125,33 @@ def flush(
 
 def layers_of(model: Any, cache: Cache, ring: Optional[Cache] = None) -> list[Any]:
     """Checked before any layer runs, so that a refusal does not leave some layers a token ahead of the others."""
-    layers = [block.mixer for block in model.backbone.layers]
+    layers = [_unwrapped(block.mixer) for block in model.backbone.layers]
     others = sorted({type(layer).__name__ for layer in layers if not isinstance(layer, Mamba3)})
     if others:
         raise ValueError(f"a pool serves only Mamba3 layers, and the model has {', '.join(others)}; use `generate`")
     for name, each in {"cache": cache, **({} if ring is None else {"ring": ring})}.items():
         if not isinstance(each, Mapping):
             raise TypeError(f"{name}: expected a dictionary with an entry for each layer, got {type(each).__name__}")
-        missing = [layer.layer_idx for layer in layers if layer.layer_idx not in each]
-        if missing:
-            raise ValueError(f"{name}: expected an entry for each layer, and layer {missing[0]} has none")
+        if set(each) != {layer.layer_idx for layer in layers}:
+            raise ValueError(f"{name}: expected an entry for each of the {len(layers)} layers, got {list(each)}")
+        leading = [entry[0] if isinstance(entry, (tuple, list)) and entry else None for entry in each.values()]
+        if not all([isinstance(x, Tensor) for x in leading]):  # noqa: C419
+            raise TypeError(f"{name}: expected each entry to be a {'State' if each is cache else 'Ring'}")
+        _check_alike_but_apart(name, leading)
     return layers
+
+
+def _check_alike_but_apart(name: str, tensors: list[Any]) -> None:
+    if any([x.shape[:1] != tensors[0].shape[:1] for x in tensors]):  # noqa: C419
+        raise ValueError(f"{name}: expected equally many rows for each layer, got {[len(x) for x in tensors]}")
+    if not torch.compiler.is_compiling() and len(set(map(id, tensors))) < len(tensors):
+        raise ValueError(f"{name}: expected tensors of its own for each layer, and two layers have the same")
+
+
+def _unwrapped(mixer: Any) -> Any:
+    """`torch.compile`, for one, puts a module around it."""
+    inner = [] if isinstance(mixer, Mamba3) else [module for module in mixer.modules() if isinstance(module, Mamba3)]
+    return inner[0] if len(inner) == 1 else mixer
 
 
 def seeds_by_layer(seed: Optional[Tensor], layers: list[Any]) -> dict[int, Optional[Tensor]]:
@@ -148,14 +164,10 @@ def seeds_by_layer(seed: Optional[Tensor], layers: list[Any]) -> dict[int, Optio
     return dict(zip(indices, offsets.add(seed, alpha=len(layers)).unbind()))
 
 
-def _check_tokens(model: Any, input_ids: Tensor) -> None:
-    check_tensor("input_ids", input_ids, INDEX_DTYPES, model.backbone.layers[0].mixer.D.device)
-
-
-def _rows_of(model: Any, input_ids: Tensor, cu_seqlens: Optional[Tensor]) -> Tensor:
+def _rows_of(layers: list[Any], input_ids: Tensor, cu_seqlens: Optional[Tensor]) -> Tensor:
     """As (B, S). One axis is that of the sequences, or that of the tokens if they are packed."""
     check_axes("input_ids", input_ids, "B", "B, S")
-    _check_tokens(model, input_ids)
+    check_tensor("input_ids", input_ids, INDEX_DTYPES, layers[0].D.device)
     rows = input_ids if input_ids.dim() == 2 else input_ids.unsqueeze(1 if cu_seqlens is None else 0)
     if cu_seqlens is not None:
         check_cu_seqlens(cu_seqlens, rows.shape[0], rows.device)
