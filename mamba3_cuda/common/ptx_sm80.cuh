@@ -189,6 +189,26 @@ __device__ __forceinline__ void store_global_if(bool wanted, float* to, float va
                "l"(to), "f"(value));
 }
 
+// The same for a pair of floats, and for a packed pair.
+__device__ __forceinline__ float2 load_pair_if(bool wanted, const float* from) {
+  float2 pair = {};
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.v2.f32 {%0, %1}, [%3]; }"
+               : "+f"(pair.x), "+f"(pair.y)
+               : "r"(static_cast<int>(wanted)), "l"(from));
+  return pair;
+}
+
+__device__ __forceinline__ void store_pair_if(bool wanted, float* to, float2 pair) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3}; }" ::"r"(static_cast<int>(wanted)),
+      "l"(to), "f"(pair.x), "f"(pair.y));
+}
+
+__device__ __forceinline__ void store_pair_if(bool wanted, void* to, uint32_t pair) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2; }" ::"r"(static_cast<int>(wanted)),
+               "l"(to), "r"(pair));
+}
+
 __device__ __forceinline__ void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }

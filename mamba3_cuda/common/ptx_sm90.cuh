@@ -41,6 +41,16 @@ class alignas(8) Barrier {
     if (kEveryLaneArrives || elect()) arrive();
   }
 
+  // With no branch around it, which could make ptxas take a loop for divergent.
+  __device__ __forceinline__ void arrive_warp_if(bool wanted) {
+    __syncwarp();
+    const bool arrives = wanted & (kEveryLaneArrives || elect());
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+                     shared_address(this)),
+                 "r"(static_cast<int>(arrives))
+                 : "memory");
+  }
+
   __device__ __forceinline__ bool try_wait(uint32_t parity) {
     uint32_t done;
     asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"

@@ -262,9 +262,8 @@ template <class T, int R, Pass kPass>
 __global__ void __launch_bounds__(kThreads, kMostResidentBlocks) sweep_kernel(const __grid_constant__ SweepParams p) {
   static_assert(sizeof(SweepMemory<R>) == sweep_shared_bytes(R) && sizeof(MemoryOf<R, kPass>) <= kMostSharedBytes);
   auto& shared = shared_memory<MemoryOf<R, kPass>>();
-  const int item = claim_item<kThreads>(p, shared.lengths);
   if (threadIdx.x < 32) {
-    const Work work = find_work(p, item, Columns<R>::kTokens, kPass == Pass::kAdjoint);
+    const Work work = find_work(p, 0, Columns<R>::kTokens, kPass == Pass::kAdjoint);
     if (threadIdx.x == 0) {
       shared.work = work;
       shared.timelines = Timelines::of(p.in, work.sequence.row);

@@ -40,14 +40,14 @@ class EndingBase {
     write_rank(folded, tile);
   }
 
-  // Adds up a gradient over the lanes that share its channels, and stores it as this work item's part.
+  // Adds up a gradient over the lanes that share its channels, and stores it as this block's part.
   template <int kRanks>
   __device__ __forceinline__ void write_sums(const View<4>& view, const float (&sums)[kRanks][2]) const {
     if (!view) return;
 #pragma unroll
     for (int i = 0; i < 2 * kRanks; ++i) {
       const float sum = row_sum(sums[i / 2][i % 2]);
-      if (at_.c == 0) *view.at<float>(work_.item, work_.head, i / 2, first_channel(work_, at_) + i % 2 * 8) = sum;
+      if (at_.c == 0) *view.at<float>(work_.place, work_.head, i / 2, first_channel(work_, at_) + i % 2 * 8) = sum;
     }
   }
 

@@ -14,7 +14,6 @@ struct SweepMemory {
   union {
     Tile scores;
     float previous_key[R][kMostPanels * kColumns];  // before the first tile
-    int lengths[kThreads + 1];                      // while the block finds its work
   };
   TokenBand<R> v[kWarps];
   TokenBand<R> out[kWarps];  // first holds what the ending reads: z, or in the adjoint pass v

@@ -49,6 +49,9 @@ class Walker {
         step_(step << shift_) {}
 
   __device__ __forceinline__ void advance() { place_ += step_; }
+  __device__ __forceinline__ void move_to(const void* data, int64_t offset) {
+    place_ = static_cast<const char*>(data) + (offset << shift_);
+  }
   __device__ __forceinline__ bool wide() const { return shift_ == 2; }
   __device__ __forceinline__ const char* place(int steps_back) const { return place_ - steps_back * step_; }
 
@@ -104,6 +107,14 @@ class Clock {
   }
 
   __device__ __forceinline__ void advance() { adt_.advance(), dt_.advance(), trap_.advance(), angles_.advance(); }
+
+  __device__ __forceinline__ void move_to(const Stretch& next) {
+    const auto move = [&](Walker& walker, const View<3>& view) {
+      walker.move_to(view.data, view.offset(next.row, next.head, next.token + own_token_));
+    };
+    move(adt_, in_.adt), move(dt_, in_.dt), move(trap_, in_.trap);
+    angles_.move_to(in_.angles.data, in_.angles.offset(next.row, next.token + kOwn * at_.warp, next.head, at_.lane));
+  }
 
   // The fetches only start the loads, which the next `begin_tile` or `rates` will use. Past the end of the
   // sequence all inputs are zero, so that those tokens neither decay, turn nor add.

@@ -18,6 +18,7 @@ constexpr bool has_plain_keys(const Shape& shape, const Inputs& in) {
 }
 
 struct SweepParams : SweepJob {
+  bool from_snapshot;  // the initial angle and key are indexed by sequence, and not by slot
   CUtensorMap q_map, k_map, v_map, z_map, dy_map, out_map;
 };
 

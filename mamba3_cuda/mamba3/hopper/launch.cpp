@@ -1,6 +1,7 @@
 // Describes the inputs to TMA, picks each kernel's instance and launches it.
 #include "mamba3/hopper/kernels.h"
 #include "mamba3/hopper/tensor_map.h"
+#include "mamba3/portable/kernels.h"
 #include "mamba3/scan/paths.h"
 
 namespace mamba3::hopper {
@@ -9,7 +10,7 @@ namespace {
 template <class Visit>
 auto with_type_and_size(const Shape& shape, Visit visit) {
   const auto with_size = [&]<DType kDType>() {
-    return shape.d_state == 64 ? visit.template operator()<kDType, 64>() : visit.template operator()<kDType, 128>();
+    return panels(shape) == 1 ? visit.template operator()<kDType, 64>() : visit.template operator()<kDType, 128>();
   };
   return shape.dtype == DType::kBFloat16 ? with_size.template operator()<DType::kBFloat16>()
                                          : with_size.template operator()<DType::kFloat16>();
@@ -17,8 +18,8 @@ auto with_type_and_size(const Shape& shape, Visit visit) {
 
 template <Pass kPass>
 const void* sweep_kernel_of(const Shape& shape) {
-  return with_type_and_size(shape,
-                            [&]<DType kDType, int N>() { return sweep_kernel_of_rank<kDType, N, kPass>(shape.rank); });
+  return with_type_and_size(
+      shape, [&]<DType kDType, int N>() { return sweep_kernel_of_rank<kDType, N, kPass>(padded_rank(shape)); });
 }
 
 cudaError_t describe_inputs(SweepParams& p) {
@@ -29,11 +30,13 @@ cudaError_t describe_inputs(SweepParams& p) {
 }
 
 cudaError_t launch_preparation(SweepJob& job, const Staging& staging, cudaStream_t stream) {
+  if (staging.k) MAMBA3_TRY(portable::launch_staging(job, staging, stream));
   return staging.rates ? launch_squash(job, staging.rates, stream) : cudaSuccess;
 }
 
-cudaError_t launch_sweep(Pass pass, const SweepJob& job, const Staging&, cudaStream_t stream) {
-  SweepParams p{job};
+cudaError_t launch_sweep(Pass pass, const SweepJob& job, const Staging& staging, cudaStream_t stream) {
+  SweepParams p{job, bool(staging.k)};
+  if (p.from_snapshot) p.boundary.initial.angle = staging.angle, p.boundary.initial.k = staging.k;
   const Shape& shape = p.shape;
   const RowSizes values{1, shape.heads, shape.headdim};
   const RowSizes y{p.options.keep_ranks ? shape.rank : 1, shape.heads, shape.headdim};

@@ -1,5 +1,6 @@
 #include "mamba3/hopper/spec.h"
 
+#include "mamba3/portable/spec.h"
 #include "mamba3/scan/path.h"
 
 namespace mamba3::hopper {
@@ -17,9 +18,13 @@ Obstacle obstacle(Op op, const Shape& s, const Device& device) {
   require(device.major == 9 && device.minor == 0, "compute capability 9.0, not " + capability_of(device));
   if (op == Op::kStep) return needs.empty() ? common_obstacle(s, device) : needs;
   require(s.dtype == DType::kBFloat16 || s.dtype == DType::kFloat16, "bfloat16 or float16 inputs");
-  require(s.d_state == 64 || s.d_state == 128, "d_state 64 or 128, not " + to_string(s.d_state));
-  require(s.headdim == 64 || s.headdim == 128, "headdim 64 or 128, not " + to_string(s.headdim));
-  require(kRows % s.rank == 0, "mimo_rank 1, 2, 4 or 8, not " + to_string(s.rank));
+  require(s.d_state <= 128 && s.d_state % 8 == 0, "a d_state up to 128 that 8 divides, not " + to_string(s.d_state));
+  require(s.headdim <= 128 && s.headdim % 8 == 0, "a headdim up to 128 that 8 divides, not " + to_string(s.headdim));
+  if (op == Op::kBackward && needs.empty()) {
+    require(s.d_state % 64 == 0, "d_state 64 or 128, not " + to_string(s.d_state));
+    require(s.headdim % 64 == 0, "headdim 64 or 128, not " + to_string(s.headdim));
+    require(kRows % s.rank == 0, "mimo_rank 1, 2, 4 or 8, not " + to_string(s.rank));
+  }
   return needs.empty() ? std::nullopt : Obstacle(needs);
 }
 
@@ -28,7 +33,8 @@ SweepSpec sweep(const Shape&, const Device&) {
           .shared_bytes = kSharedBytes,
           .resident_blocks = 1,
           .sweeps_leftovers_apart = true,
-          .starts_early = true};
+          .starts_early = true,
+          .bundle_size = kBundleSize};
 }
 
 // A layer is the panels of one slice that a block takes.
@@ -48,20 +54,25 @@ bool can_squash_ahead(const Shape& shape) {
 
 bool is_long(const Split& split) { return split.time >= 24 + kWaveCost; }
 
-Staging take_rates(Arena& arena, const Shape& shape, bool are_wanted) {
-  if (!are_wanted || !can_squash_ahead(shape)) return {};
-  return {.rates = arena.take<float>(shape.batch * shape.seqlen * kBlockAngles)};
+float* take_rates(Arena& arena, const Shape& shape, bool are_wanted) {
+  return are_wanted && can_squash_ahead(shape) ? arena.take<float>(shape.batch * shape.seqlen * kBlockAngles) : nullptr;
 }
 
-Staging take_forward_staging(Arena& arena, const Shape& shape, const Device&, const Split& split,
+// A head of two slices borrows from the panel kernels the snapshot of a pool.
+Staging take_forward_staging(Arena& arena, const Shape& shape, const Device& device, const Split& split,
                              const ForwardNeeds& needs) {
+  const bool takes_snapshot = slices(shape) > 1 && needs.in_place;
+  Staging staging = takes_snapshot
+                        ? portable::kSpec.take_forward_staging(arena, shape, device, split, {.in_place = true})
+                        : Staging{};
   // The clock has other code for rates, so a batch-invariant call takes them at every length.
-  return take_rates(arena, shape, needs.squashes_shared_angles && (is_long(split) || needs.batch_invariant));
+  staging.rates = take_rates(arena, shape, needs.squashes_shared_angles && (is_long(split) || needs.batch_invariant));
+  return staging;
 }
 
 Staging take_backward_staging(Arena& arena, const Shape& shape, const BackwardSchedule& schedule,
                               const BackwardNeeds& needs) {
-  return take_rates(arena, shape, needs.squashes_shared_angles && is_long(schedule.split));
+  return {.rates = take_rates(arena, shape, needs.squashes_shared_angles && is_long(schedule.split))};
 }
 
 }  // namespace

@@ -11,6 +11,7 @@ extern const PathSpec kSpec;
 extern const Path kPath;  // only in a CUDA build
 
 constexpr int kSharedBytes = 227 * 1024;  // a block has an SM to itself
+constexpr int kBundleSize = 32;           // the most items that a block of a sweep takes
 constexpr int kMaxAngles = angle_pitch(128);
 
 // Of the template's N and R.

@@ -1,4 +1,4 @@
-// The sweep: one block walks the tiles of one segment of one strand, with the state in registers.
+// The sweep: one block walks the tiles of a bundle of segments of one strand, with the state in registers.
 //
 // With Q and K biased and rotated, V = v mimo_v, and the scalars of clock.cuh, a tile going forward is
 //
@@ -33,15 +33,15 @@
 //   column_sums_ready  both blocks' copies  state                        `column_sums`, for a norm over a cluster
 //   kClockBarrier      clock                clock                        `totals`
 //   kStateBarrier      state                state                        `previous_key`; `column_sums` in a lone block
-//   the block's        all                  all                          `work` and the rings are initialised
-//   the cluster's      all of both blocks   all of both blocks           first, the other block's rings are initialised
-//                                                                        then, both have read the pool's angle and key
+//   the block's        all                  all                          `bundle`, `works`, `courses` and the rings are
+//   ready the cluster's      all of both blocks   all of both blocks           the other block's rings are initialised
 //
 // Shared memory that wgmma or TMA reads next also needs fence_async_shared: from the rotation and the scores before
 // they arrive, and for the output from the porter after its wait.
 #pragma once
 
 #include "mamba3/hopper/sweep_boundary.cuh"
+#include "mamba3/hopper/sweep_bundle.cuh"
 #include "mamba3/hopper/sweep_clock.cuh"
 #include "mamba3/hopper/sweep_endings.cuh"
 #include "mamba3/hopper/sweep_rotation.cuh"
@@ -120,6 +120,12 @@ class Update {
   uint32_t weighted_[16];
 };
 
+// A member's last tile is given up by write_end_state, which may need its last token.
+template <class S, bool kUsual>
+__device__ __forceinline__ void finish_step(const TileContext<S, kUsual>& t) {
+  t.shared.tile_done[t.step].arrive_warp_if(t.step + 1 < t.course.end_step);
+}
+
 template <class S, bool kUsual>
 __device__ __forceinline__ void summarise_tile(float (&state)[S::N / 2], const TileContext<S, kUsual>& t,
                                                uint32_t dy_fragment) {
@@ -133,7 +139,7 @@ __device__ __forceinline__ void summarise_tile(float (&state)[S::N / 2], const T
   update.start(state, t.shared.keys[stage].writers);
   wgmma::wait<0>();
   wgmma::pin(state);
-  t.shared.tile_done[t.step].arrive_warp();
+  finish_step(t);
 }
 
 // Even an open barrier takes a hundred cycles to say so, as Nsight Compute shows on an H100. So each tile asks for the
@@ -161,7 +167,7 @@ __device__ __forceinline__ void scan_tile(float (&state)[S::N / 2], const TileCo
   for (int i = 0; i < S::N / 16; ++i) wgmma::multiply<T>(y, packed_state + 4 * i, keys.readers.over_columns(i), i > 0);
   wgmma::commit();
   if (S::kPass != Pass::kForward && t.p.records.with_states) {
-    S::record_of(t.p, t.work, t.step).states[S::kBackwards].store(t.at, t.channels.state_slot, packed_state);
+    S::record_of(t.p, t.course, t.step).states[S::kBackwards].store(t.at, t.channels.state_slot, packed_state);
   }
 
   values.finish(t);
@@ -195,60 +201,51 @@ __device__ __forceinline__ void scan_tile(float (&state)[S::N / 2], const TileCo
   wgmma::pin(y);
   wgmma::pin(state);
   ending.finish(t, y);
-  t.shared.tile_done[t.step].arrive_warp();
+  finish_step(t);
 }
 
 template <class S>
-__device__ __forceinline__ void state_role(const SweepParams& p, const Work& work, typename S::Shared& shared) {
+__device__ __forceinline__ void state_role(const SweepParams& p, const Bundle& bundle, typename S::Shared& shared) {
   const Place at;
-  Channels<S> channels(p, work, shared, at);
+  Channels<S> channels(p, bundle.strand, shared, at);
   // While a tile's first product runs: the state, its packed copy, y, and the values exact, packed and weighted.
   static_assert(S::N / 2 + S::N / 4 + 32 + (32 + 16 + 16) < SweepRegisters::kState);
   float state[S::N / 2];
-  read_start_state<S>(state, p, work, shared, at);
   const uint32_t dy_fragment = BlockTile<kRows>::fragment(at);
-  const auto tile = [&]<bool kUsual>(uint32_t step) {
-    return TileContext<S, kUsual>{p, work, shared, at, channels, shared.values[step % S::kValueStages], step};
-  };
-  if (work.summary) {
-    for (uint32_t step = 0; step < work.steps; ++step)
-      summarise_tile(state, tile.template operator()<false>(step), dy_fragment);
-  } else {
-    Ending<S> ending;
-    const bool is_usual = has_usual_options<S>(p);
-    bool is_ready = false;
-    CheckpointSteps<S::kPass == Pass::kForward> checkpoints(p, work);
-    for (uint32_t step = 0; step < work.steps;) {
-      if (checkpoints.is_due(step)) {
-        StatePart::in<S::N>(p.checkpoints.at_cuts, checkpoints.take(p, shared.work), at).store(state);
-      }
-      for (; is_usual && S::stretch_of(work, step).remaining >= S::kTokens && !checkpoints.is_due(step); ++step) {
-        scan_tile(state, tile.template operator()<true>(step), ending, dy_fragment, is_ready);
-      }
-      if (step < work.steps && !checkpoints.is_due(step)) {
-        scan_tile(state, tile.template operator()<false>(step), ending, dy_fragment, is_ready);
-        ++step;
+  Ending<S> ending;
+  const bool is_usual = has_usual_options<S>(p);
+  bool is_ready = false;
+  uint32_t step = 0;
+#pragma unroll 1
+  for (uint32_t member = 0; member < bundle.scans; ++member) {
+    const Work& work = shared.works[member];
+    const Course course = S::course_at(shared, member);
+    const auto tile = [&]<bool kUsual>() {
+      return TileContext<S, kUsual>{p, course, shared, at, channels, shared.values[step % S::kValueStages], step};
+    };
+    const bool has_tiles = step < course.end_step;
+    // The ends make their own Place, or what follows from it would hold registers through all the tiles.
+    read_start_state<S>(state, p, work, shared, Place{});
+    if (bundle.strand.summary) {
+      for (; step < course.end_step; ++step) summarise_tile(state, tile.template operator()<false>(), dy_fragment);
+    } else {
+      CheckpointSteps<S::kPass == Pass::kForward> checkpoints(p, work, step);
+      while (step < course.end_step) {
+        if (checkpoints.is_due(step)) {
+          StatePart::in<S::N>(p.checkpoints.at_cuts, checkpoints.take(p, work), Place{}).store(state);
+        }
+        for (; is_usual && S::remaining_at(course, step) >= S::kTokens && !checkpoints.is_due(step); ++step) {
+          scan_tile(state, tile.template operator()<true>(), ending, dy_fragment, is_ready);
+        }
+        if (step < course.end_step && !checkpoints.is_due(step)) {
+          scan_tile(state, tile.template operator()<false>(), ending, dy_fragment, is_ready);
+          ++step;
+        }
       }
     }
-    ending.close(p, channels);
+    write_end_state<S>(state, p, work, step - 1, has_tiles, shared, Place{});
   }
-  write_end_state<S>(state, p, shared.work, shared, at);  // not the copy, or its fields hold registers until here
-}
-
-// The output of tokens that are padding.
-template <class S>
-__device__ __forceinline__ void write_zeros(const SweepParams& p, const Work& work) {
-  if (!p.out) return;
-  const int ranks = S::kPass == Pass::kForward && p.options.keep_ranks ? S::R : 1;
-  const int channel = kChannels * work.slice + threadIdx.x % 8 * 8;
-  const Sequence& gap = work.sequence;
-#pragma unroll 1
-  for (int token = gap.begin + threadIdx.x / 8; token < gap.end; token += kSweepThreads / 8) {
-#pragma unroll 1
-    for (int r = 0; r < ranks; ++r) {
-      *reinterpret_cast<uint4*>(p.out.template at<typename S::T>(gap.row, token, r, work.head, channel)) = {};
-    }
-  }
+  if (!bundle.strand.summary) ending.close(p, channels);
 }
 
 // All but keys_loaded, whose count depends on the work.
@@ -271,24 +268,23 @@ __global__ void __launch_bounds__(kSweepThreads, 1) sweep_kernel(const __grid_co
   auto& shared = shared_memory<typename S::Shared>();
 
   // A dense call finds its work without reading memory, and so can do that while the grid before it ends.
-  if (p.shape.packed || p.boundary.slots || p.boundary.has_state) ptx::follow_earlier_grids();
+  const Boundary& boundary = p.boundary;
+  if (p.shape.packed || boundary.slots || boundary.out_slots || boundary.has_state) ptx::follow_earlier_grids();
   if (threadIdx.x == 32) ptx::prefetch_map(p.q_map), ptx::prefetch_map(p.k_map), ptx::prefetch_map(p.v_map);
   if (threadIdx.x == 64) init_barriers<S>(shared);
-  static_assert(sizeof(shared.column_sums) >= (kSweepThreads + 1) * sizeof(int), "it is claim_item's scratch");
-  const int item = claim_item<kSweepThreads>(p, reinterpret_cast<int*>(shared.column_sums));
   if (threadIdx.x < 32) {
-    const Work work = find_work(p, item, S::kTokens, S::kBackwards);
+    lay_out_bundle<S>(p, shared);
     if (threadIdx.x == 0) {
-      shared.work = work;
-      shared.keys_loaded.init_for_copies(key_panels<S>(work));
+      shared.keys_loaded.init_for_copies(key_panels<S>(shared.bundle.strand.summary));
       ptx::fence_barrier_init();
     }
   }
   __syncthreads();
-  const Work work = uniform_copy(shared.work);
+  const Bundle bundle = uniform_copy(shared.bundle);
   ptx::follow_earlier_grids();
-  if (work.task == Task::kZeros) write_zeros<S>(p, work);
-  if (work.task != Task::kScan) return;
+#pragma unroll 1
+  for (uint32_t member = bundle.scans; member < bundle.members; ++member) write_zeros<S>(p, shared.works[member]);
+  if (bundle.scans == 0) return;
   if (slices(p.shape) > 1) {
     ptx::cluster_arrive();
     ptx::cluster_wait();
@@ -300,44 +296,40 @@ __global__ void __launch_bounds__(kSweepThreads, 1) sweep_kernel(const __grid_co
   if (role == 0) {
     ptx::set_registers<Registers::kLaunched, Registers::kClock>();
     if constexpr (R == 1) {
-      if (p.has_rates) return clock_role<S, Angles::kRates>(p, work, shared);
+      if (p.has_rates) return clock_role<S, Angles::kRates>(p, bundle, shared);
     }
     if (is_plain) {
-      clock_role<S, Angles::kNone>(p, work, shared);
+      clock_role<S, Angles::kNone>(p, bundle, shared);
     } else {
-      clock_role<S, Angles::kGiven>(p, work, shared);
+      clock_role<S, Angles::kGiven>(p, bundle, shared);
     }
   } else if (role == 1) {
     ptx::set_registers<Registers::kLaunched, Registers::kRotation>();
-    done_reading_state(p.shape);
     if (is_plain) {
-      if (work.summary) {
-        rotation_role<S, true, true, true>(p, work, shared);
+      if (bundle.strand.summary) {
+        rotation_role<S, true, true, true>(p, bundle, shared);
       } else {
-        rotation_role<S, true, false, true>(p, work, shared);
+        rotation_role<S, true, false, true>(p, bundle, shared);
       }
     } else if (p.options.interleaved) {
-      if (work.summary) {
-        rotation_role<S, true, true>(p, work, shared);
+      if (bundle.strand.summary) {
+        rotation_role<S, true, true>(p, bundle, shared);
       } else {
-        rotation_role<S, true, false>(p, work, shared);
+        rotation_role<S, true, false>(p, bundle, shared);
       }
     } else {
-      if (work.summary) {
-        rotation_role<S, false, true>(p, work, shared);
+      if (bundle.strand.summary) {
+        rotation_role<S, false, true>(p, bundle, shared);
       } else {
-        rotation_role<S, false, false>(p, work, shared);
+        rotation_role<S, false, false>(p, bundle, shared);
       }
     }
-    wait_to_write_state(p.shape);
   } else if (role == 2) {
     ptx::set_registers<Registers::kLaunched, Registers::kScores>();
-    done_reading_state(p.shape);
-    scores_role<S>(p, work, shared);
-    wait_to_write_state(p.shape);
+    scores_role<S>(p, bundle, shared);
   } else {
     ptx::set_registers<Registers::kLaunched, Registers::kState>();
-    state_role<S>(p, work, shared);
+    state_role<S>(p, bundle, shared);
   }
 }
 

@@ -5,38 +5,57 @@
 
 namespace mamba3::hopper {
 
-// A thread's part of a strand's state in memory.
+// A thread's part of a strand's state in memory. What a caller's state lacks of the strand's is zero.
 struct StatePart {
   View<2> view;
   int64_t offset;
+  int channels, columns;  // from the thread's first on
 
   template <int N>
   static __device__ __forceinline__ StatePart in(const CutBuffers& cuts, int64_t index, const Place& at) {
-    return {{cuts.states, {N, 1}}, (index * kChannels + 16 * at.warp + at.g) * N + 2 * at.c};
+    return {{cuts.states, {N, 1}}, (index * kChannels + 16 * at.warp + at.g) * N + 2 * at.c, kChannels, N};
   }
 
-  static __device__ __forceinline__ StatePart of(const View<4>& ssm, int64_t row, const Work& work, const Place& at) {
+  static __device__ __forceinline__ StatePart of(const View<4>& ssm, int64_t row, const Shape& shape, const Work& work,
+                                                 const Place& at) {
+    const int channel = kChannels * work.slice + 16 * at.warp + at.g, column = 2 * at.c;
     return {{ssm.data, {ssm.stride[2], 1}, ssm.element},
-            ssm.offset(row, work.head, kChannels * work.slice + 16 * at.warp + at.g) + 2 * at.c};
+            ssm.offset(row, work.head, channel) + column,
+            shape.headdim - channel,
+            shape.d_state - column};
+  }
+
+  // Calls visit(i, pointer, whether it has a place) for each pair state[2 i], state[2 i + 1].
+  template <int kCount, class Visit>
+  __device__ __forceinline__ void for_each_pair(Visit visit) const {
+    const int ends[2] = {channels > 0 ? columns : 0, channels > 8 ? columns : 0};
+    with_element(view, offset, [&](auto* first) {
+#pragma unroll
+      for (int i = 0; i < kCount / 2; ++i)
+        visit(i, first + i % 2 * 8 * view.stride[0] + i / 2 * 8, i / 2 * 8 < ends[i % 2]);
+    });
   }
 
   template <int kCount>
   __device__ __forceinline__ void load(float (&state)[kCount]) const {
-    with_element(view, offset, [&](const auto* from) {
-#pragma unroll
-      for (int i = 0; i < kCount / 2; ++i) {
-        const float2 pair = load_pair(from + i % 2 * 8 * view.stride[0] + i / 2 * 8);
-        state[2 * i] = pair.x, state[2 * i + 1] = pair.y;
+    for_each_pair<kCount>([&]<class Stored>(int i, const Stored* from, bool exists) {
+      float2 pair;
+      if constexpr (sizeof(Stored) == 4) {
+        pair = ptx::load_pair_if(exists, from);
+      } else {
+        pair = unpack<Stored>(ptx::load_global_if<uint32_t>(exists, from));
       }
+      state[2 * i] = pair.x, state[2 * i + 1] = pair.y;
     });
   }
 
   template <int kCount>
   __device__ __forceinline__ void store(const float (&state)[kCount]) const {
-    with_element(view, offset, [&](auto* to) {
-#pragma unroll
-      for (int i = 0; i < kCount / 2; ++i) {
-        store_pair(to + i % 2 * 8 * view.stride[0] + i / 2 * 8, state[2 * i], state[2 * i + 1]);
+    for_each_pair<kCount>([&]<class Stored>(int i, Stored* to, bool exists) {
+      if constexpr (sizeof(Stored) == 4) {
+        ptx::store_pair_if(exists, to, float2{state[2 * i], state[2 * i + 1]});
+      } else {
+        ptx::store_pair_if(exists, to, pack<Stored>(state[2 * i], state[2 * i + 1]));
       }
     });
   }
@@ -49,17 +68,24 @@ __device__ __forceinline__ void add_previous_token(float (&state)[S::N / 2], con
   using T = typename S::T;
   const StateViews& initial = p.boundary.initial;
   const Sequence& sequence = work.sequence;
+  const Shape& shape = p.shape;
   float* keys = shared.previous_key;
+  ptx::sync_threads(S::kStateBarrier, kGroupThreads);  // another warp may still be reading the last member's
 #pragma unroll
   for (int first = 0; first < S::R * S::N; first += kGroupThreads) {
-    const int i = (first + at.thread) % (S::R * S::N);
-    keys[i] = load<T>(initial.k, work.state_row, i / S::N, work.head, i % S::N);
+    const int i = (first + at.thread) % (S::R * S::N), r = i / S::N, n = i % S::N;
+    const float key =
+        load<T>(initial.k, angle_and_key_row(p, work), min(r, shape.rank - 1), work.head, min(n, shape.d_state - 1));
+    keys[i] = r < shape.rank && n < shape.d_state ? key : 0;
   }
   const int channel = kChannels * work.slice + 16 * at.warp + at.g;
   const float weight = sigmoid(-load<T>(p.in.trap, sequence.row, work.head, sequence.begin)) *
                        load<T>(p.in.dt, sequence.row, work.head, sequence.begin);
-  const float v[2] = {weight * load<T>(initial.v, work.state_row, work.head, channel),
-                      weight * load<T>(initial.v, work.state_row, work.head, channel + 8)};
+  // mimo_v is zero after the last channel.
+  const auto read_v = [&](int own) {
+    return load<T>(initial.v, work.state_row, work.head, min(own, shape.headdim - 1));
+  };
+  const float v[2] = {weight * read_v(channel), weight * read_v(channel + 8)};
   ptx::sync_threads(S::kStateBarrier, kGroupThreads);
 #pragma unroll 1
   for (int r = 0; r < S::R; ++r) {
@@ -74,60 +100,62 @@ __device__ __forceinline__ void add_previous_token(float (&state)[S::N / 2], con
 template <class S>
 __device__ __forceinline__ void read_start_state(float (&state)[S::N / 2], const SweepParams& p, const Work& work,
                                                  typename S::Shared& shared, const Place& at) {
-  if (work.resumed || (work.cut_before >= 0 && !work.summary)) {
-    (work.resumed ? StatePart::of(p.boundary.initial.ssm, work.state_row, work, at)
-                  : StatePart::in<S::N>(p.cuts, work.at_cut(work.cut_before), at))
-        .load(state);
-    if (!S::kBackwards && work.resumed && work.steps > 0) add_previous_token<S>(state, p, work, shared, at);
-  } else {
 #pragma unroll
-    for (float& x : state) x = 0;
-  }
-  done_reading_state(p.shape);
+  for (float& x : state) x = 0;
+  if (!uniform(work.resumed || (work.cut_before >= 0 && !work.summary))) return;
+  (work.resumed ? StatePart::of(p.boundary.initial.ssm, work.state_row, p.shape, work, at)
+                : StatePart::in<S::N>(p.cuts, work.at_cut(work.cut_before), at))
+      .load(state);
+  if (!S::kBackwards && uniform(work.resumed && work.steps > 0)) add_previous_token<S>(state, p, work, shared, at);
 }
 
-// The last token's rotated key and raw value. An empty sequence keeps those it came with.
+// The last token's rotated key and raw value, from the buffers of `step`. An empty sequence keeps those it came with.
 template <class S>
-__device__ __forceinline__ void write_last_token(const SweepParams& p, const Work& work,
+__device__ __forceinline__ void write_last_token(const SweepParams& p, const Work& work, uint32_t step,
                                                  const typename S::Shared& shared, const Place& at) {
   using T = typename S::T;
   const StateViews &initial = p.boundary.initial, &final = p.boundary.final;
-  const Sequence& sequence = work.sequence;
+  const int token = uint32_t(work.sequence.length() - 1) % S::kTokens, n = at.thread;
+  const auto element = [](const auto& tile, int row, int column) {
+    return float(*reinterpret_cast<const T*>(tile.bytes + tile.offset(row, column)));
+  };
+  static_assert(S::N <= kGroupThreads, "a thread for each column");
 #pragma unroll 1
-  for (int i = at.thread; work.slice == 0 && i < S::R * S::N; i += kGroupThreads) {
-    const int r = i / S::N, n = i % S::N;
+  for (int r = 0; r < p.shape.rank; ++r) {
+    if (work.slice > 0 || n >= p.shape.d_state) continue;
     float key = 0;
     if (work.steps > 0) {
-      const auto& keys = shared.keys[(work.steps - 1) % S::kKeyStages].writers;
-      key = *reinterpret_cast<const T*>(keys.bytes +
-                                        keys.offset(r * S::kTokens + (sequence.length() - 1) % S::kTokens, n));
+      key = element(shared.keys[step % S::kKeyStages].writers, r * S::kTokens + token, n);
     } else if (work.resumed) {
-      key = load<T>(initial.k, work.state_row, r, work.head, n);
+      key = load<T>(initial.k, angle_and_key_row(p, work), r, work.head, n);
     }
-    store<T>(key, final.k, shared.work.final_row, r, work.head, n);
+    store<T>(key, final.k, work.final_row, r, work.head, n);
   }
-  if (at.thread < kChannels) {
-    const int channel = kChannels * work.slice + at.thread;
+  if (const int channel = kChannels * work.slice + at.thread; at.thread < kChannels && channel < p.shape.headdim) {
     float value = 0;
     if (work.steps > 0) {
-      value = *p.in.v.template at<T>(sequence.row, sequence.end - 1, 0, work.head, channel);
+      value = element(shared.values[step % S::kValueStages].v, token, at.thread);
     } else if (work.resumed) {
       value = load<T>(initial.v, work.state_row, work.head, channel);
     }
-    store<T>(value, final.v, shared.work.final_row, work.head, channel);
+    store<T>(value, final.v, work.final_row, work.head, channel);
   }
 }
 
+// Also gives up the buffers of `last_step`, if the work has tiles.
 template <class S>
 __device__ __forceinline__ void write_end_state(const float (&state)[S::N / 2], const SweepParams& p, const Work& work,
-                                                const typename S::Shared& shared, const Place& at) {
-  wait_to_write_state(p.shape);
-  const bool at_cut = work.cut_after >= 0;
-  if (work.skips_end || (!at_cut && !p.boundary.final.ssm)) return;
+                                                uint32_t last_step, bool has_tiles, typename S::Shared& shared,
+                                                const Place& at) {
+  const bool at_cut = work.cut_after >= 0, is_wanted = uniform(!work.skips_end && (at_cut || p.boundary.final.ssm));
+  if constexpr (!S::kBackwards) {
+    if (is_wanted && !at_cut) write_last_token<S>(p, work, last_step, shared, at);
+  }
+  shared.tile_done[last_step].arrive_warp_if(has_tiles);
+  if (!is_wanted) return;
   (at_cut ? StatePart::in<S::N>(p.cuts, work.at_cut(work.cut_after), at)
-          : StatePart::of(p.boundary.final.ssm, shared.work.final_row, work, at))
+          : StatePart::of(p.boundary.final.ssm, work.final_row, p.shape, work, at))
       .store(state);
-  if (!S::kBackwards && !at_cut) write_last_token<S>(p, work, shared, at);
 }
 
 }  // namespace mamba3::hopper

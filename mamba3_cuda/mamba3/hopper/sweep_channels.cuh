@@ -65,12 +65,16 @@ class Channels {
   using T = typename S::T;
   using Shared = typename S::Shared;
 
-  __device__ __forceinline__ Channels(const SweepParams& p, const Work& work, Shared& shared, const Place& at)
-      : p_(p), work_(work), shared_(shared), at_(at), fragment_(Tile<kRows>::transposed_fragment(at)) {
-    const int channel = kChannels * work.slice + 16 * at.warp + at.g;
-    const auto pair_of = [&](float absent, const auto& view, auto... index) {
-      return float2{load_or<T>(absent, view, work.head, index..., channel),
-                    load_or<T>(absent, view, work.head, index..., channel + 8)};
+  // The weights of the channels and ranks that the call lacks are zero.
+  __device__ __forceinline__ Channels(const SweepParams& p, const Strand& strand, Shared& shared, const Place& at)
+      : p_(p), strand_(strand), shared_(shared), at_(at), fragment_(Tile<kRows>::transposed_fragment(at)) {
+    const int channel = kChannels * strand.slice + 16 * at.warp + at.g, last = p.shape.headdim - 1;
+    const auto pair_of = [&](float absent, const auto& view, auto... rank) {
+      const auto read = [&](int own) {
+        const float weight = load_or<T>(absent, view, strand.head, min(rank, p.shape.rank - 1)..., min(own, last));
+        return ((own <= last) && ... && (rank < p.shape.rank)) ? weight : 0.f;
+      };
+      return float2{read(channel), read(channel + 8)};
     };
     skip = pair_of(0.f, p.in.D);
     if (S::kPass != Pass::kForward) state_slot = kept(hopper::state_slot(p.options.interleaved, at));
@@ -127,7 +131,7 @@ class Channels {
       ptx::Barrier& ready = shared_.column_sums_ready[exchanges_];
       if (at_.warp == 0 && ptx::elect()) ready.arrive_expecting(sizeof(sums));
       for (int block = 0; block < 2; ++block) {
-        ptx::send(block, &sums[4 * work_.slice + at_.warp][at_.lane], {means[0], means[1]}, ready);
+        ptx::send(block, &sums[4 * strand_.slice + at_.warp][at_.lane], {means[0], means[1]}, ready);
       }
       shared_.column_sums_ready.wait(exchanges_);
     }
@@ -135,7 +139,7 @@ class Channels {
     float2 sum = {};
 #pragma unroll 4
     for (int warp = 0; warp < warps; ++warp) sum.x += sums[warp][at_.lane].x, sum.y += sums[warp][at_.lane].y;
-    const float share = warps == 4 ? 1.f / kChannels : 0.5f / kChannels;
+    const float share = ptx::reciprocal(p_.shape.headdim);
     sum = {finish(sum.x * share), finish(sum.y * share)};
 #pragma unroll
     for (int i = 0; i < 16; ++i) means[i] = __shfl_sync(kAllLanes, pick(sum, i % 2), i / 2 * 4 + at_.c);
@@ -149,16 +153,16 @@ class Channels {
     for (int i = 0; i < 32; ++i) y[i] *= factors[i / 4 * 2 + i % 2];
   }
 
-  // Adds up a gradient over the lanes that share its channels, and stores it as this work item's part.
+  // Adds up a gradient over the lanes that share its channels, and stores it as this block's part.
   template <int kRanks>
   __device__ __forceinline__ void write_sums(const View<4>& view, const float (&sums)[kRanks][2]) const {
     if (!view) return;
-    const Work& work = shared_.work;
+    const Work& work = shared_.works[0];
 #pragma unroll
     for (int i = 0; i < 2 * kRanks; ++i) {
       const float sum = row_sum(sums[i / 2][i % 2]);
       const int channel = kChannels * work.slice + 16 * at_.warp + at_.g + i % 2 * 8;
-      if (at_.c == 0) *view.template at<float>(work.item, work.head, i / 2, channel) = sum;
+      if (at_.c == 0 && i / 2 < p_.shape.rank) *view.template at<float>(work.place, work.head, i / 2, channel) = sum;
     }
   }
 
@@ -167,7 +171,7 @@ class Channels {
 
  private:
   const SweepParams& p_;
-  const Work& work_;
+  const Strand& strand_;
   Shared& shared_;
   const Place& at_;
   const uint32_t fragment_;

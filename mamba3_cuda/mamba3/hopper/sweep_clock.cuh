@@ -7,9 +7,27 @@ namespace mamba3::hopper {
 
 // Each is loaded by a warp of its own: the writers' first.
 template <class S>
-__device__ __forceinline__ int key_panels(const Work& work) {
+__device__ __forceinline__ int key_panels(bool is_summary) {
   static_assert(2 * Tile<kRows, S::N>::kPanels <= kGroupWarps);
-  return (work.summary ? 1 : 2) * Tile<kRows, S::N>::kPanels;
+  return (is_summary ? 1 : 2) * Tile<kRows, S::N>::kPanels;
+}
+
+// Of the passes that go forward.
+template <int kBlocks>
+__device__ __forceinline__ void read_start_time(const SweepParams& p, const Work& work, float (&phase)[kBlocks],
+                                                float (&initial_angle)[kBlocks], int lane) {
+#pragma unroll
+  for (int block = 0; block < kBlocks; ++block) {
+    const int angle = kBlockAngles * block + lane;
+    phase[block] = initial_angle[block] = 0;
+    if (angle >= p.shape.angles) continue;
+    if (work.resumed) {
+      initial_angle[block] = *p.boundary.initial.angle.at<float>(angle_and_key_row(p, work), work.head, angle);
+      phase[block] = wrap(initial_angle[block] * (1 / kTwoPi));
+    } else if (work.cut_before >= 0 && !work.summary) {
+      phase[block] = p.cuts.phases[work.at_cut(work.cut_before) * kMaxAngles + angle];
+    }
+  }
 }
 
 template <class S, int kBlocks>
@@ -36,97 +54,101 @@ enum class Angles { kNone, kGiven, kRates };
 
 // Starts the loads of q and k, and computes each tile's scalars and turns while they are under way.
 template <class S, Angles kAngles>
-__device__ __forceinline__ void clock_role(const SweepParams& p, const Work& work, typename S::Shared& shared) {
+__device__ __forceinline__ void clock_role(const SweepParams& p, const Bundle& bundle, typename S::Shared& shared) {
   using T = typename S::T;
   using KeyTile = Tile<kRows, S::N>;
   constexpr int kMaxBlocks = S::N / 2 / kBlockAngles;
   constexpr bool kPlainKeys = kAngles == Angles::kNone;
   const Place at;
+  const Strand& strand = bundle.strand;
   const int blocks = kMaxBlocks == 1 || kAngles != Angles::kGiven ? 1 : angle_blocks(p.shape);
-  const int group = work.head / (p.shape.heads / p.shape.groups);
+  const int group = strand.head / (p.shape.heads / p.shape.groups);
   const uint32_t panel = at.warp % KeyTile::kPanels;
   const CUtensorMap& map = (at.warp < KeyTile::kPanels) == S::kBackwards ? p.q_map : p.k_map;
-  const Stretch first = S::stretch_of(work, 0);
-  Clock<T, S::kTokens, kAngles == Angles::kRates> clock(p.shape, p.in, p.options, first, 0,
-                                                        S::kBackwards ? -S::kTokens : S::kTokens, shared.totals,
-                                                        S::kClockBarrier, at);
+  Course course = S::course_at(shared, 0);
+  const Stretch first = S::stretch_of(course, strand.head, 0);
+  Clock<T, S::kTokens, kAngles == Angles::kRates> clock(p.shape, p.in, p.options, first, 0, S::kTokenStep,
+                                                        shared.totals, S::kClockBarrier, at);
   clock.fetch_steps(first.remaining);
   clock.fetch_angles(first.remaining, blocks - 1);
 
-  float* const first_phase = p.records.phases + work.first_record * kMaxAngles + at.lane;
-  const auto recorded_phase = [&](int step, int block) {
-    return first_phase + int64_t{step} * (S::record_step(work) * kMaxAngles) + kBlockAngles * block;
+  const auto recorded_phase = [&](uint32_t step, int block) {
+    return p.records.phases + S::record_number(p, course, step) * kMaxAngles + kBlockAngles * block + at.lane;
   };
-  const auto fetch_phase = [&](int step, int block) {
-    return __uint_as_float(ptx::load_global_if<uint32_t>(step < work.steps, recorded_phase(step, block)));
+  const auto fetch_phase = [&](uint32_t step, int block) {
+    return __uint_as_float(ptx::load_global_if<uint32_t>(step < course.end_step, recorded_phase(step, block)));
   };
   float phase[kMaxBlocks] = {}, initial_angle[kMaxBlocks] = {}, decay_sum = 0;
 #pragma unroll
   for (int block = 0; block < kMaxBlocks; ++block) {
-    const int angle = kBlockAngles * block + at.lane;
-    if (angle >= p.shape.angles) continue;
-    if constexpr (S::kBackwards) {
-      phase[block] = fetch_phase(0, block);
-    } else if (work.resumed) {
-      initial_angle[block] = *p.boundary.initial.angle.template at<float>(work.state_row, work.head, angle);
-      phase[block] = wrap(initial_angle[block] * (1 / kTwoPi));
-    } else if (work.cut_before >= 0 && !work.summary) {
-      phase[block] = p.cuts.phases[work.at_cut(work.cut_before) * kMaxAngles + angle];
-    }
+    if (S::kBackwards && block < blocks) phase[block] = fetch_phase(0, block);
   }
-  done_reading_state(p.shape);
 
-  CheckpointSteps<S::kPass == Pass::kForward && !kPlainKeys> checkpoints(p, work);
-  uint32_t turn = 0;  // of the ring of turns, through which a tile's second block goes ahead of its first
-  for (uint32_t step = 0; step < work.steps; ++step) {
-    if (checkpoints.is_due(step)) [[unlikely]] {
-      float* const to = p.checkpoints.at_cuts.phases + checkpoints.take(p, shared.work) * kMaxAngles + at.lane;
+  uint32_t step = 0, turn = 0;  // of the ring of turns, through which a tile's second block goes ahead of its first
+#pragma unroll 1
+  for (uint32_t member = 0; member < bundle.scans; ++member) {
+    const Work& work = shared.works[member];
+    if constexpr (!S::kBackwards) read_start_time(p, work, phase, initial_angle, at.lane);
+    CheckpointSteps<S::kPass == Pass::kForward && !kPlainKeys> checkpoints(p, work, step);
+    for (const uint32_t end_step = course.end_step; step < end_step;) {
+      if (checkpoints.is_due(step)) {
+        float* const to = p.checkpoints.at_cuts.phases + checkpoints.take(p, work) * kMaxAngles + at.lane;
 #pragma unroll
-      for (int block = 0; block < kMaxBlocks; ++block)
-        ptx::store_global_if(at.warp == 0, to + kBlockAngles * block, phase[block]);
+        for (int block = 0; block < kMaxBlocks; ++block)
+          ptx::store_global_if(at.warp == 0, to + kBlockAngles * block, phase[block]);
+      }
+      for (const uint32_t stop = checkpoints.next_or(end_step); step < stop; ++step) {
+        const uint32_t stage = step % S::kKeyStages;
+        const Stretch here = S::stretch_of(course, strand.head, step);
+        shared.tile_done.template wait_before<S::kKeyStages>(step);
+        if (at.warp < key_panels<S>(strand.summary) && ptx::elect()) {
+          shared.keys_loaded[step].arrive_expecting(KeyTile::kPanelBytes);
+          ptx::load_box(shared.keys[stage].writers.address() + at.warp * KeyTile::kPanelBytes, map,
+                        shared.keys_loaded[step], 64 * panel, here.token, 0, group, here.row);
+        }
+        if (S::kPass == Pass::kReplay && !strand.summary && at.warp < blocks) {
+          *recorded_phase(step, at.warp) = at.warp == 0 ? phase[0] : phase[kMaxBlocks - 1];
+        }
+        // From here on the course is that of the next step.
+        const bool ends_member = step + 1 == end_step;
+        if (ends_member) [[unlikely]]
+          course = S::course_at(shared, member + 1);
+        const Stretch next = S::stretch_of(course, strand.head, step + 1);
+        const auto finish_block = [&](int block) {
+          phase[block] = clock.exchange(phase[block]);
+          if constexpr (S::kBackwards) phase[block] = fetch_phase(step + 1, block);
+          if (block == 0) clock.write(shared.scalars[stage]);
+          shared.turns_free.template wait_before<2>(turn);
+          if (!kPlainKeys) clock.write(shared.turns[turn % 2], at.lane, at.lane);
+          shared.turns_ready[turn++].arrive_warp();
+        };
+        clock.begin_tile();
+        if (blocks > 1) [[unlikely]] {
+          clock.sum_phases(clock.rates());
+          clock.fetch_angles(here.remaining, 0);
+          finish_block(kMaxBlocks - 1);
+        }
+        if (!kPlainKeys) clock.sum_phases(clock.rates());
+        clock.advance();
+        if (ends_member) [[unlikely]]
+          clock.move_to(next);
+        clock.fetch_steps(next.remaining);
+        if (!kPlainKeys) clock.fetch_angles(next.remaining, blocks - 1);
+        // Only the records keep DRAM that busy: on an H100, Nsight Compute shows a load then taking longer than a tile.
+        // Other distances were not measured.
+        if constexpr (S::kPass != Pass::kForward) {
+          constexpr int kAhead = 2;
+          const uint32_t later = step + 1 + kAhead;
+          clock.prefetch(kAhead, S::remaining_at(course, later));
+          if (S::kBackwards && at.warp < blocks && later < course.end_step)
+            ptx::prefetch(recorded_phase(later, at.warp));
+        }
+        finish_block(0);
+        decay_sum += clock.tile_decay();
+      }
     }
-    const uint32_t stage = step % S::kKeyStages;
-    const Stretch here = S::stretch_of(work, step);
-    const int next_remaining = S::stretch_of(work, step + 1).remaining;
-    shared.tile_done.template wait_before<S::kKeyStages>(step);
-    if (at.warp < key_panels<S>(work) && ptx::elect()) {
-      shared.keys_loaded[step].arrive_expecting(KeyTile::kPanelBytes);
-      ptx::load_box(shared.keys[stage].writers.address() + at.warp * KeyTile::kPanelBytes, map,
-                    shared.keys_loaded[step], 64 * panel, here.token, 0, group, here.row);
-    }
-    const auto finish_block = [&](int block) {
-      if (S::kPass == Pass::kReplay && !work.summary && at.warp == 0) *recorded_phase(step, block) = phase[block];
-      phase[block] = clock.exchange(phase[block]);
-      if constexpr (S::kBackwards) phase[block] = fetch_phase(step + 1, block);
-      if (block == 0) clock.write(shared.scalars[stage]);
-      shared.turns_free.template wait_before<2>(turn);
-      if (!kPlainKeys) clock.write(shared.turns[turn % 2], at.lane, at.lane);
-      shared.turns_ready[turn++].arrive_warp();
-    };
-    clock.begin_tile();
-    if (blocks > 1) [[unlikely]] {
-      clock.sum_phases(clock.rates());
-      clock.fetch_angles(here.remaining, 0);
-      finish_block(kMaxBlocks - 1);
-    }
-    if (!kPlainKeys) clock.sum_phases(clock.rates());
-    clock.advance();
-    clock.fetch_steps(next_remaining);
-    if (!kPlainKeys) clock.fetch_angles(next_remaining, blocks - 1);
-    // Only the records keep DRAM that busy: on an H100, Nsight Compute shows a load then taking longer than a tile.
-    // Other distances were not measured.
-    if constexpr (S::kPass != Pass::kForward) {
-      constexpr int kAhead = 2;
-      const int later = step + 1 + kAhead;
-      clock.prefetch(kAhead, S::stretch_of(work, later).remaining);
-      if (S::kBackwards && at.warp < blocks && later < work.steps) ptx::prefetch(recorded_phase(later, at.warp));
-    }
-    finish_block(0);
-    decay_sum += clock.tile_decay();
+    if (at.warp == 0) write_end_time<S>(p, work, phase, initial_angle, decay_sum, at.lane);
   }
-
-  wait_to_write_state(p.shape);
-  if (at.warp == 0) write_end_time<S>(p, shared.work, phase, initial_angle, decay_sum, at.lane);
 }
 
 }  // namespace mamba3::hopper

@@ -17,7 +17,7 @@ __device__ __forceinline__ bool has_usual_options(const SweepParams& p) {
 template <class S, bool kUsual>
 struct TileContext {
   const SweepParams& p;
-  const Work& work;
+  const Course& course;
   typename S::Shared& shared;
   const Place& at;
   Channels<S>& channels;
@@ -26,7 +26,7 @@ struct TileContext {
 
   template <int kHeight>
   __device__ __forceinline__ TokenFragment<S> read(const Tile<kHeight>& tile, int rank = 0) const {
-    return channels.read(tile, kUsual ? S::kTokens : S::stretch_of(work, step).remaining, rank);
+    return channels.read(tile, kUsual ? S::kTokens : S::remaining_at(course, step), rank);
   }
 };
 
@@ -148,7 +148,7 @@ struct Ending<S, Pass::kReplay> {
     }
     uint32_t packed[16];
     pack_all<T>(packed, dy);
-    S::record_of(t.p, t.work, t.step).dy.store(t.at, t.at.lane, packed);
+    S::record_of(t.p, t.course, t.step).dy.store(t.at, t.at.lane, packed);
 
     // From v and not the rounded V: after a norm, dY is almost orthogonal to it.
     const TokenFragment<S> v = t.read(t.values.v);

@@ -21,6 +21,41 @@ struct SweepRegisters {
                 "a role would wait for ever for registers that no other gives up");
 };
 
+// What all the members of a block's bundle have in common.
+struct Strand {
+  int head, slice;
+  int summary;  // then there is one member
+};
+
+// A block's steps are numbered through all the members of its bundle, so that the rings never drain between them.
+struct Bundle {
+  Strand strand;
+  uint32_t steps;
+  uint32_t scans, members;  // the members after the scans are padding
+};
+
+// Where one member's tiles lie. Its token and record are those that step 0 would have.
+struct alignas(16) Course {
+  int row;
+  uint32_t token;
+  int end_token;  // of the sequence
+  uint32_t end_step;
+  int64_t record;
+};
+
+// Copies out of shared memory that ptxas knows to be the same in all lanes.
+__device__ __forceinline__ Bundle uniform_copy(const Bundle& x) {
+  const Strand strand{int(uniform(x.strand.head)), int(uniform(x.strand.slice)), int(uniform(x.strand.summary))};
+  return {strand, uniform(x.steps), uniform(x.scans), uniform(x.members)};
+}
+
+template <bool kWithRecord>
+__device__ __forceinline__ Course uniform_copy(const Course& x) {
+  Course copy{int(uniform(x.row)), uniform(x.token), int(uniform(x.end_token)), uniform(x.end_step)};
+  if (kWithRecord) copy.record = int64_t(uint64_t{uniform(x.record >> 32)} << 32 | uniform(x.record));
+  return copy;
+}
+
 template <class Type, int kN, int kR, Pass kThePass>
 struct Sweep {
   using T = Type;
@@ -81,7 +116,9 @@ struct Sweep {
     Tile<kRows> scores[2];
     Turns<kTokens> turns[2];
     TokenScalars<kTokens> scalars[kKeyStages];
-    Work work;
+    Bundle bundle;
+    Work works[kBundleSize];
+    Course courses[kBundleSize + 1];  // after those of the members with tiles, they are empty
     ClockTotals totals;
     ChannelWeights weights;
     float2 column_sums[2][8][32];  // one row from each warp of the cluster
@@ -95,33 +132,45 @@ struct Sweep {
   };
   static_assert(sizeof(Shared) <= kSharedBytes);
 
-  static __device__ __forceinline__ int tile_of(const Work& work, int step) {
-    return kBackwards ? work.tiles - 1 - (work.first_step + step) : work.first_step + step;
+  static constexpr int kTokenStep = kBackwards ? -kTokens : kTokens;
+
+  static __device__ __forceinline__ Course course_of(const Work& work, uint32_t first_step) {
+    const int first_tile = kBackwards ? work.tiles - 1 - work.first_step : work.first_step;
+    return {work.sequence.row, work.sequence.begin + first_tile * kTokens - first_step * uint32_t(kTokenStep),
+            work.sequence.end, first_step + work.steps,
+            work.first_record - int64_t{first_step} * (kBackwards ? -work.strands : work.strands)};
   }
 
-  // Past the last step it is empty, so that fetching ahead needs no special case.
-  static __device__ __forceinline__ Stretch stretch_of(const Work& work, int step) {
-    const int token = work.sequence.begin + tile_of(work, step) * kTokens;
-    return {work.sequence.row, work.head, token, step < work.steps ? work.sequence.end - token : 0};
+  static __device__ __forceinline__ Course course_at(const Shared& shared, uint32_t member) {
+    return uniform_copy<kPass != Pass::kForward>(shared.courses[member]);
   }
 
-  static __device__ __forceinline__ int record_step(const Work& work) {
-    return kBackwards ? -work.strands : work.strands;
+  // Past the course's last step it is empty, so that fetching ahead needs no special case.
+  static __device__ __forceinline__ Stretch stretch_of(const Course& course, int head, uint32_t step) {
+    const int token = course.token + step * uint32_t(kTokenStep);
+    return {course.row, head, token, step < course.end_step ? course.end_token - token : 0};
   }
 
-  static __device__ __forceinline__ TileRecord<N, R>& record_of(const SweepParams& p, const Work& work, int step) {
-    const int64_t number = work.first_record + int64_t{step} * record_step(work);
+  static __device__ __forceinline__ int remaining_at(const Course& course, uint32_t step) {
+    return stretch_of(course, 0, step).remaining;
+  }
+
+  static __device__ __forceinline__ int64_t record_number(const SweepParams& p, const Course& course, uint32_t step) {
+    const int strands = p.heads * slices(p.shape);
+    return course.record + int64_t{int(step)} * (kBackwards ? -strands : strands);
+  }
+
+  static __device__ __forceinline__ TileRecord<N, R>& record_of(const SweepParams& p, const Course& course,
+                                                                uint32_t step) {
+    const int64_t number = record_number(p, course, step);
     return *reinterpret_cast<TileRecord<N, R>*>(p.records.tiles + number * record_bytes(N, R, p.records.with_states));
   }
 };
 
-// The two slices of a head read the same angle and key of a pool, and the first overwrites them at the end.
-__device__ __forceinline__ void done_reading_state(const Shape& shape) {
-  if (slices(shape) > 1) ptx::cluster_arrive();
-}
-
-__device__ __forceinline__ void wait_to_write_state(const Shape& shape) {
-  if (slices(shape) > 1) ptx::cluster_wait();
+// The row of the initial angle and key. The first slice of a head overwrites those of a pool while the second may still
+// need them, so then they come from a snapshot.
+__device__ __forceinline__ int64_t angle_and_key_row(const SweepParams& p, const Work& work) {
+  return p.from_snapshot ? work.sequence.index : work.state_row;
 }
 
 }  // namespace mamba3::hopper

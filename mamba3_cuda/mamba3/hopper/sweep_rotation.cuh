@@ -6,29 +6,56 @@
 
 namespace mamba3::hopper {
 
-// Four neighbouring rotary pairs of one row: 16 bytes in a row if interleaved, or twice 8 bytes half a row apart.
+// Four neighbouring rotary pairs of one row: 16 bytes in a row if interleaved, or twice 8 bytes half of d_state apart.
 template <int N, bool kInterleaved>
 struct Quad {
+  static constexpr int kBlocks = N / 2 / kBlockAngles, kPieces = kInterleaved ? 1 : 2, kPieceWords = 4 / kPieces;
   uint32_t words[4];
 
-  static __device__ __forceinline__ int column(int quad, int element) {
-    return kInterleaved ? 8 * quad + element : 4 * quad + element % 4 + element / 4 * (N / 2);
+  static __device__ __forceinline__ bool exists(int quad, int d_state) { return 8 * quad < d_state; }
+
+  // The quads that d_state lacks have the columns after it, which TMA has filled with zeros.
+  static __device__ __forceinline__ int column(int quad, int element, int d_state) {
+    if (kInterleaved) return 8 * quad + element;
+    const int low = exists(quad, d_state) ? 0 : d_state / 2, high = exists(quad, d_state) ? d_state / 2 : N / 2;
+    return 4 * quad + element % 4 + (element < 4 ? low : high);
   }
 
-  // From a quad's offset in a tile to that of the same quad of `block`, `down` rows on within an aligned run of rows.
-  static __device__ __forceinline__ uint32_t move(uint32_t offset, int block, int down, int element) {
-    const uint32_t columns = Tile<kRows, N>::offset(0, column(8 * block, element));
-    return (offset ^ (columns % 128 ^ 16 * down)) + columns / 128 * 128 + 128 * down;
+  // Where the pieces of a thread's quads lie in a tile, from the offset of its first piece.
+  class Pieces {
+   public:
+    __device__ __forceinline__ Pieces(int quad, int d_state) {
+      const auto offset = [&](int block, int piece) {
+        return Tile<kRows, N>::offset(0, column(8 * block + quad, 4 * piece, d_state));
+      };
+#pragma unroll
+      for (int i = 1; i < kBlocks * kPieces && !kInterleaved; ++i)
+        flips_[i] = kept(offset(i / 2, i % 2) ^ offset(0, 0));
+    }
+
+    // `down` rows on, within an aligned run of rows.
+    __device__ __forceinline__ uint32_t move(uint32_t offset, int block, int piece, int down) const {
+      if (kInterleaved) return (offset ^ 16 * down) + block * Tile<kRows, N>::kPanelBytes + 128 * down;
+      return (offset ^ flips_[2 * block + piece] ^ 16 * down) + 128 * down;
+    }
+
+   private:
+    uint32_t flips_[kBlocks * kPieces] = {};
+  };
+
+  __device__ __forceinline__ void load(uint32_t tile, const Pieces& pieces, uint32_t offset, int block, int down) {
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      ptx::load_shared<kPieceWords>(words + 2 * i, tile + pieces.move(offset, block, i, down));
+    }
   }
 
-  __device__ __forceinline__ void load(uint32_t tile, uint32_t offset, int block, int down) {
-    ptx::load_shared<kInterleaved ? 4 : 2>(words, tile + move(offset, block, down, 0));
-    if (!kInterleaved) ptx::load_shared<2>(words + 2, tile + move(offset, block, down, 4));
-  }
-
-  __device__ __forceinline__ void store(uint32_t tile, uint32_t offset, int block, int down) const {
-    ptx::store_shared<kInterleaved ? 4 : 2>(tile + move(offset, block, down, 0), words);
-    if (!kInterleaved) ptx::store_shared<2>(tile + move(offset, block, down, 4), words + 2);
+  __device__ __forceinline__ void store(uint32_t tile, const Pieces& pieces, uint32_t offset, int block,
+                                        int down) const {
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      ptx::store_shared<kPieceWords>(tile + pieces.move(offset, block, i, down), words + 2 * i);
+    }
   }
 
   template <class T>
@@ -54,19 +81,25 @@ struct Quad {
 // The biases of a thread's quads. Code that runs once misses the instruction cache, so the lanes that need the
 // same biases each read and factor a share. On an H100 that takes 1.4 us off a forward of 512 tokens.
 template <class S, bool kInterleaved, int kSides, int kBlocks>
-__device__ __forceinline__ void read_biases(float (&bias)[kSides][kBlocks][8], const SweepParams& p, const Work& work,
+__device__ __forceinline__ void read_biases(float (&bias)[kSides][kBlocks][8], const SweepParams& p, int head,
                                             const Place& at) {
+  using Quad = Quad<S::N, kInterleaved>;
   constexpr int kShare = S::R == 8 ? 8 : 4, kSharers = 2 * 8 / kShare;
   const int sharer = at.lane / 8 % kSharers, rank = at.thread / 8 * 4 / S::kTokens;
   const View<3>& view = (sharer % 2 == 0) == S::kBackwards ? p.in.q_bias : p.in.k_bias;
   const int64_t stride = view.stride[2];
-  const int first = Quad<S::N, kInterleaved>::column(at.lane % 8, sharer / 2 * kShare);
   uint32_t bits[kBlocks][kShare] = {};
   const auto fetch_as = [&]<class Bits>(Bits) {
-    const Bits* from = view.at<Bits>(work.head, rank, first);
 #pragma unroll
-    for (int i = 0; i < kBlocks * kShare; ++i) {
-      bits[i / kShare][i % kShare] = from[Quad<S::N, kInterleaved>::column(i / kShare * 8, i % kShare) * stride];
+    for (int i = 0; i < kBlocks * kShare; i += 4) {
+      const int block = i / kShare, quad = 8 * block + at.lane % 8;
+      const Bits* from =
+          view.at<Bits>(head, rank, Quad::column(quad, sharer / 2 * kShare + i % kShare, p.shape.d_state));
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        bits[block][i % kShare + j] =
+            ptx::load_global_if<Bits>(rank < p.shape.rank && Quad::exists(quad, p.shape.d_state), from + j * stride);
+      }
     }
   };
   if (view) view.element == Element::kFloat32 ? fetch_as(uint32_t{}) : fetch_as(uint16_t{});
@@ -85,7 +118,7 @@ __device__ __forceinline__ void read_biases(float (&bias)[kSides][kBlocks][8], c
 
 // Adds the biases to q and k and turns them, in place. A thread has four rows of one rank, and a quad of each block.
 template <class S, bool kInterleaved, bool kSummary, bool kPlainKeys = false>
-__device__ __forceinline__ void rotation_role(const SweepParams& p, const Work& work, typename S::Shared& shared) {
+__device__ __forceinline__ void rotation_role(const SweepParams& p, const Bundle& bundle, typename S::Shared& shared) {
   using T = typename S::T;
   using Quad = Quad<S::N, kInterleaved>;
   constexpr int kMaxBlocks = S::N / 2 / kBlockAngles;
@@ -98,12 +131,16 @@ __device__ __forceinline__ void rotation_role(const SweepParams& p, const Work& 
   const int own_quad = at.thread % 8, first_row = at.thread / 8 * 4, first_token = first_row % S::kTokens;
 
   float bias[kSides][kMaxBlocks][8];
-  if constexpr (!kPlainKeys) read_biases<S, kInterleaved>(bias, p, work, at);
+  if constexpr (!kPlainKeys) read_biases<S, kInterleaved>(bias, p, bundle.strand.head, at);
 
-  const uint32_t first_offset = kept(Tile<kRows, S::N>::offset(first_row, Quad::column(own_quad, 0)));
+  const uint32_t first_offset = kept(Tile<kRows, S::N>::offset(first_row, Quad::column(own_quad, 0, p.shape.d_state)));
+  const typename Quad::Pieces pieces(own_quad, p.shape.d_state);
   const uint32_t first_turn = kept((first_token * kBlockAngles + 4 * own_quad) * sizeof(uint32_t));
-  uint32_t turn = 0;
-  for (uint32_t step = 0; step < work.steps; ++step) {
+  uint32_t turn = 0, member = 0;
+  Course course{};
+  for (uint32_t step = 0; step < bundle.steps; ++step) {
+    if (step == course.end_step) [[unlikely]]
+      course = S::course_at(shared, member++);
     const auto tile = [&](int side) {
       return shared.keys[step % S::kKeyStages].writers.address() + side * sizeof(Tile<kRows, S::N>);
     };
@@ -113,13 +150,13 @@ __device__ __forceinline__ void rotation_role(const SweepParams& p, const Work& 
       shared.turns_ready.wait(turn);
       uint32_t offset = first_offset, turns_at = ptx::shared_address(&shared.turns[turn % 2]) + first_turn;
 #pragma unroll 1
-      for (int pair = 0; pair < 2; ++pair, offset = Quad::move(offset, 0, 2, 0), turns_at += 2 * kTurnRowBytes) {
+      for (int pair = 0; pair < 2; ++pair, offset = pieces.move(offset, 0, 0, 2), turns_at += 2 * kTurnRowBytes) {
         Quad quads[kMaxBlocks][2][kSides];
         uint32_t pairs[2][4];
 #pragma unroll
         for (int i = 0; i < (high - low + 1) * 2 * kSides; ++i) {
           const int block = high - i / kSides / 2, down = i / kSides % 2, side = i % kSides;
-          quads[block][down][side].load(tile(side), offset, block, down);
+          quads[block][down][side].load(tile(side), pieces, offset, block, down);
         }
 #pragma unroll
         for (int down = 0; down < 2; ++down) ptx::load_shared<4>(pairs[down], turns_at + down * kTurnRowBytes);
@@ -131,7 +168,7 @@ __device__ __forceinline__ void rotation_role(const SweepParams& p, const Work& 
           Quad& quad = quads[block][down][side];
           block == low ? quad.template add_and_turn<T>(bias[side][block], turns)
                        : quad.template add<T>(bias[side][block]);
-          quad.store(tile(side), offset, block, down);
+          quad.store(tile(side), pieces, offset, block, down);
         }
       }
       shared.turns_free[turn++].arrive_warp();
@@ -147,12 +184,13 @@ __device__ __forceinline__ void rotation_role(const SweepParams& p, const Work& 
       transform(0, kMaxBlocks - 1);
     }
     // Rows past the end may hold the next sequence, NaNs and all.
-    if (const int remaining = S::stretch_of(work, step).remaining; remaining < S::kTokens) [[unlikely]] {
+    if (const int remaining = S::remaining_at(course, step); remaining < S::kTokens) [[unlikely]] {
 #pragma unroll 1
       for (int down = 0; down < 4; ++down) {
         if (first_token + down < remaining) continue;
 #pragma unroll
-        for (int i = 0; i < kSides * kMaxBlocks; ++i) Quad{}.store(tile(i % kSides), first_offset, i / kSides, down);
+        for (int i = 0; i < kSides * kMaxBlocks; ++i)
+          Quad{}.store(tile(i % kSides), pieces, first_offset, i / kSides, down);
       }
     }
     ptx::fence_async_shared();

@@ -26,7 +26,8 @@ cudaError_t describe_rows(CUtensorMap& map, const Rows& rows, const Shape& shape
   // Only q and k that are expanded from one group have several heads at one address.
   const cuuint64_t strides[] = {bytes(1), bytes(2), sizes.heads > 1 ? cuuint64_t(2 * rows.stride[3]) : bytes(3),
                                 bytes(0)};
-  const cuuint32_t box[] = {64, cuuint32_t(tile_tokens(shape)), cuuint32_t(sizes.ranks), 1, 1};
+  const int box_ranks = sizes.ranks > 1 ? padded_rank(shape) : 1;
+  const cuuint32_t box[] = {64, cuuint32_t(tile_tokens(shape)), cuuint32_t(box_ranks), 1, 1};
   const cuuint32_t steps[] = {1, 1, 1, 1, 1};
   const CUresult result = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, rows.data, lengths, strides, box, steps,
                                  CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,

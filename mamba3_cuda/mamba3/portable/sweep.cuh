@@ -271,10 +271,8 @@ __global__ void __launch_bounds__(kThreads, (kSweepBlocksPerSm<T, kPanels>))
   constexpr int kRegisters = ptx::kRegistersPerSm / (kThreads * kSweepBlocksPerSm<T, kPanels>);
   static_assert((kPanels + 3) * sizeof(Accumulator) / 4 < kRegisters, "the state, y, the scores and an update");
   auto& shared = SweepMemory<T>::get();
-  static_assert(sizeof(shared.state) >= (kThreads + 1) * sizeof(int), "it is claim_item's scratch");
-  const int item = claim_item<kThreads>(p, reinterpret_cast<int*>(&shared.state));
   if (threadIdx.x < 32) {
-    const Work work = find_work(p, item, p.tiling.tokens, goes_backwards(p));
+    const Work work = find_work(p, 0, p.tiling.tokens, goes_backwards(p));
     if (threadIdx.x == 0) shared.work = work, shared.decay_sum = 0, shared.set_cursors(p);
   }
   __syncthreads();

@@ -53,7 +53,7 @@ class SweepEnding {
     for (int i = 0; i < 2; ++i) {
       const int r = threadIdx.x / kChannels + 4 * i, channel = kChannels * work_.slice + threadIdx.x % kChannels;
       if (r < p_.shape.rank)
-        *p_.sums.mimo_v.at<float>(work_.item, work_.head, r, channel) = shared_.dmimo_v[i][threadIdx.x];
+        *p_.sums.mimo_v.at<float>(work_.place, work_.head, r, channel) = shared_.dmimo_v[i][threadIdx.x];
     }
   }
 

@@ -49,7 +49,8 @@ cudaError_t launch_sweeps(const Path& path, const BackwardContext& c, const Chec
                  .first_head = c.first_head,
                  .heads = c.heads,
                  .split = c.schedule.split,
-                 .cuts = c.buffers.cuts};
+                 .cuts = c.buffers.cuts,
+                 .listing = c.buffers.listing};
   if (checkpoints.bytes > 0) sweep.split = checkpoints.split, sweep.cuts = checkpoints.from_head(c.shape, c.first_head);
   const Staging& staging = c.buffers.staging;
   MAMBA3_TRY(path.launch_preparation(sweep, staging, stream));
@@ -80,6 +81,7 @@ cudaError_t launch_scan(const Path& path, const BackwardParams& params, const De
   BackwardContext c{params, schedule, take_backward_buffers(arena, path.spec, shape, device, schedule, needs),
                     needs.angles_per_head};
 
+  if (c.buffers.listed_tiles) MAMBA3_TRY(launch_tile_listing(c, stream));
   MAMBA3_TRY(launch_opening(c, stream));
   for (c.first_chunk = 0; c.first_chunk < schedule.chunks; c.first_chunk += schedule.round_chunks) {
     c.chunks = std::min(schedule.round_chunks, schedule.chunks - c.first_chunk);

@@ -18,6 +18,9 @@ struct BackwardContext : BackwardParams {
   }
 };
 
+// For packed sequences. Comes before the gradient kernel.
+cudaError_t launch_tile_listing(const BackwardContext& context, cudaStream_t stream);
+
 // Clears the sums, and lays out the strands' weights if the gradient kernel reads them.
 cudaError_t launch_opening(const BackwardContext& context, cudaStream_t stream);
 

@@ -87,7 +87,8 @@ __device__ void close_bias(const BackwardContext& p, int block) {
   const int64_t run_floats = int64_t{shape.heads} * layers * 2 * R * N;
   const float* first = p.buffers.bias_sums + first_run * run_floats +
                        (((int64_t{head} * layers + layer) * 2 + side) * R + rank) * N + column;
-  const int64_t count = first_run < apart ? (p.schedule.tile_runs - first_run + apart - 1) / apart : 0;
+  const int64_t runs = shape.packed ? min(p.schedule.tile_runs, *p.buffers.used_tiles) : p.schedule.tile_runs;
+  const int64_t count = first_run < apart ? (runs - first_run + apart - 1) / apart : 0;
   reinterpret_cast<float4*>(shares)[threadIdx.x] =
       sum_columns(first, count, apart * run_floats, shape.d_state - column);
   __syncthreads();
@@ -123,7 +124,7 @@ __device__ void close_channels(const BackwardContext& p, int head) {
             to, head, i / P, i % P);
     }
   };
-  if (from.mimo_v) sum_items(from.mimo_v, p.schedule.sweep_items, R), write_ranks(p.gradients.mimo_v, {}, {});
+  if (from.mimo_v) sum_items(from.mimo_v, p.buffers.mimo_v_items, R), write_ranks(p.gradients.mimo_v, {}, {});
   if (from.mimo_z)
     sum_items(from.mimo_z, gate_items, R), write_ranks(p.gradients.mimo_z, p.in.mimo_o, p.in.norm_weight);
   if (from.out) {

@@ -38,6 +38,7 @@ __global__ void __launch_bounds__(kChainThreads) chain_kernel(const __grid_const
   const int half_span = p.pair_span / 2;
   const int column = interleaved ? 2 * angle : angle + angle / half_span * half_span,
             apart = interleaved ? 2 : half_span;
+  if (column + apart >= N) return;  // a span that is cut short holds only the zeros that pad d_state
   const auto number = [&](int cut) { return int64_t{strand} * p.split.cuts + first_cut + cut * p.shape.batch; };
   const auto state_at = [&](int cut) { return p.cuts.states + (number(cut) * kChannels + channel) * N + column; };
   const auto phases_at = [&](const float* phases, int cut) {

@@ -29,7 +29,8 @@ cudaError_t launch_scan(const Path& path, const ForwardParams& params, const Dev
                .options = params.options,
                .boundary = params.boundary,
                .out = params.y,
-               .heads = params.shape.heads};
+               .heads = params.shape.heads,
+               .listing = buffers.listing};
   if (params.checkpoints) job.checkpoints = {path.spec, params.shape, device, params.checkpoints};
   MAMBA3_TRY(path.launch_preparation(job, buffers.staging, stream));
   for (const Portion& portion : buffers.portions) {

@@ -27,6 +27,7 @@ struct SweepSpec {
   int resident_blocks;          // on an SM; also of the gradient kernel
   bool sweeps_leftovers_apart;  // a forward may have two Portions
   bool starts_early;            // as in Grid, and so do the kernels of scan/ around it
+  int bundle_size = 1;          // the most items that a block can take
 };
 
 // How a path's backward divides its work, and what it keeps. BackwardSchedule explains the first two.

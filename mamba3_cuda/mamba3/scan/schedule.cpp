@@ -14,8 +14,12 @@ constexpr double kSummaryCost = 0.55;   // of one summarised tile
 constexpr double kChainCost = 4;        // of two more launches, besides their waves
 constexpr double kHandOverCost = 0.5;   // of a state's trip through memory
 constexpr double kLoneBlockCost = 0.7;  // of a tile in a block that has to itself an SM that could hold two
+constexpr double kItemCost = 0.25;      // of going on to a bundle's next item
 constexpr double kWorthwhile = 0.96;    // of a simpler plan's time
 constexpr int kShortestSegment = 4, kMostSplitWaves = 4, kMostRelaySegments = 8, kMostRelayWaves = 8;
+
+// Packed bundles are uneven, so there should be several waves of them. Other counts were not measured.
+constexpr int kPackedWaves = 4, kFewestShares = 4, kMostSharesPerItem = 4;
 
 constexpr double kChunkCost = 3;  // of starting and ending a block of the gradient kernel, in heads
 
@@ -34,9 +38,33 @@ double count_waves(int64_t blocks, const SweepSpec& sweep, const Device& device)
 
 int count_tiles(const Shape& shape) { return ceil_div<int64_t>(shape.seqlen, tile_tokens(shape)); }
 
+Bundling bundle_packed(int items, const SweepSpec& sweep, int strands, const Device& device) {
+  const int size = sweep.bundle_size, filling = kPackedWaves * device.sm_count * sweep.resident_blocks / strands;
+  const int shares =
+      size == 1 ? 1 : std::min<int64_t>(std::max(filling, kFewestShares), int64_t{kMostSharesPerItem} * items);
+  const Bundling listed{items, std::min(items, shares + (items - 1) / size), size, shares};
+  return items > 1 && listed.slots() <= kMostListedBundles ? listed : Bundling{items, ceil_div(items, size), size};
+}
+
+// The rows of a dense batch are bundled only if they are whole.
+Split with_bundling(Split split, const SweepSpec& sweep, const Shape& shape, int heads, const Device& device) {
+  const int items = shape.sequences + (shape.packed && split.at_checkpoints ? split.cuts : 0);
+  const int strands = heads * slices(shape);
+  split.bundling = shape.packed ? bundle_packed(items, sweep, strands, device) : Bundling{items, items, 1};
+  if (shape.packed || split.cuts > 0) return split;
+  for (int size = 2; size <= std::min(sweep.bundle_size, items); ++size) {
+    const int bundles = ceil_div(items, size);
+    const float time = count_waves(int64_t{bundles} * strands, sweep, device) *
+                       (size * count_tiles(shape) * sweep.tile_cost + (size - 1) * kItemCost + kWaveCost);
+    if (time < split.time) split.time = time, split.bundling = {items, bundles, size};
+  }
+  return split;
+}
+
 Split whole_sequences(const SweepSpec& sweep, const Shape& shape, int heads, const Device& device) {
   const double waves = count_waves(shape.batch * heads * slices(shape), sweep, device);
-  return {.time = float(waves * (count_tiles(shape) * sweep.tile_cost + kWaveCost))};
+  const Split split{.time = float(waves * (count_tiles(shape) * sweep.tile_cost + kWaveCost))};
+  return with_bundling(split, sweep, shape, heads, device);
 }
 
 Split choose_split(const SweepSpec& sweep, const Shape& shape, int heads, const Device& device) {
@@ -53,6 +81,7 @@ Split choose_split(const SweepSpec& sweep, const Shape& shape, int heads, const 
   const auto consider = [&](float time, int lead, int segment, int cuts_per_row, int relay_blocks) {
     if (time >= best.time * kWorthwhile) return;
     best = {lead, segment, cuts_per_row, static_cast<int>(cuts_per_row * shape.batch), relay_blocks, time};
+    best = with_bundling(best, sweep, shape, heads, device);
   };
 
   // A lead this long ends together with the summaries. Packed cuts are found by position, which needs equal lengths.
@@ -104,6 +133,13 @@ CutBuffers take_cut_buffers(Arena& arena, const Shape& shape, int heads, const S
           arena.take<float>(count * pitch), arena.take<float>(count)};
 }
 
+// For sweeps that have no more than these.
+Listing take_listing(Arena& arena, const Shape& shape, int64_t items) {
+  if (!shape.packed) return {};
+  const int64_t bundles = std::min<int64_t>(items, kMostListedBundles);
+  return {arena.take<int>(1), arena.take<Listing::Bundle>(bundles), arena.take<int>(items)};
+}
+
 int count_rounds(const BackwardSpec& backward, const Shape& shape) {
   const double all_records =
       double(tile_count(shape)) * shape.heads * slices(shape) * (backward.record_bytes + backward.staged_bytes);
@@ -143,7 +179,7 @@ Split choose_checkpoints(const PathSpec& path, const Shape& shape, const Device&
     const float time = count_waves(strands * (cuts + 1), sweep, device) * (segment * sweep.tile_cost + kWaveCost);
     if (time < best.time * kWorthwhile) best = {segment, segment, cuts, int(cuts * shape.batch), 0, time, true};
   }
-  return best;
+  return with_bundling(best, sweep, shape, heads, device);
 }
 
 }  // namespace
@@ -175,6 +211,7 @@ ForwardBuffers take_forward_buffers(Arena& arena, const PathSpec& path, const Sh
           ? std::array<Portion, 2>{{{0, shape.heads, whole_sequences(sweep, shape, shape.heads, device)}}}
           : choose_portions(sweep, shape, device)};
   for (Portion& portion : buffers.portions) portion.cuts = take_cut_buffers(arena, shape, portion.heads, portion.split);
+  buffers.listing = take_listing(arena, shape, shape.sequences);
   buffers.staging = path.take_forward_staging(arena, shape, device, buffers.portions[0].split, needs);
   return buffers;
 }
@@ -204,8 +241,9 @@ BackwardSchedule schedule_backward(const PathSpec& path, const Shape& shape, con
   best.tile_runs = count_tile_runs(tiles, likely_tiles, best.round_chunks * best.layers, backward.longest_run, places);
   best.round_heads = ceil_div<int64_t>(int64_t{best.round_chunks} * shape.heads, best.chunks);
   best.split = choose_split(sweep, shape, best.round_heads, device);
-  best.sweep_items = shape.sequences + best.split.cuts;
-  best.gate_items = shape.sequences + (checkpoints.bytes > 0 ? checkpoints.split : best.split).cuts;
+  best.sweep_items = best.split.places(shape);
+  best.gate_items = (checkpoints.bytes > 0 ? checkpoints.split : best.split).places(shape);
+  best.bundled_items = (checkpoints.bytes > 0 ? checkpoints.split : best.split).bundling.items;
   if (backward.longest_span > 0) {
     best.span = choose_span(shape, best.round_heads, device, backward.longest_span);
     best.gate_items = shape.batch * ceil_div<int64_t>(shape.seqlen, best.span);
@@ -223,7 +261,11 @@ BackwardBuffers take_backward_buffers(Arena& arena, const PathSpec& path, const 
   const int record_bytes = needs.gradient_kernel ? backward.record_bytes : backward.stateless_record_bytes;
   const int64_t records = schedule.tiles * schedule.round_heads * slices(shape);
   const auto floats = [&](bool needed, int64_t count) { return needed ? arena.take<float>(count) : nullptr; };
+  const bool lists_tiles = shape.packed && needs.gradient_kernel;
   BackwardBuffers buffers{
+      .listing = take_listing(arena, shape, schedule.bundled_items),
+      .listed_tiles = lists_tiles ? arena.take<ListedTile>(schedule.tiles) : nullptr,
+      .used_tiles = lists_tiles ? arena.take<int64_t>(1) : nullptr,
       .cuts = take_cut_buffers(arena, shape, schedule.round_heads, schedule.split),
       .records = {arena.take<char>(records * record_bytes), arena.take<float>(records * pitch), needs.gradient_kernel},
       .staging = path.take_backward_staging(arena, shape, schedule, needs),
@@ -246,7 +288,8 @@ BackwardBuffers take_backward_buffers(Arena& arena, const PathSpec& path, const 
   };
   buffers.angle_sums =
       floats(needs.angles, (needs.angles_per_head ? head_parts : parts) * tokens * angle_blocks(shape) * kBlockAngles);
-  buffers.channel_sums = {sums(needs.mimo_v, schedule.sweep_items, R), sums(needs.mimo_z, schedule.gate_items, R),
+  buffers.mimo_v_items = std::max(schedule.sweep_items, needs.initial_state * shape.sequences);
+  buffers.channel_sums = {sums(needs.mimo_v, buffers.mimo_v_items, R), sums(needs.mimo_z, schedule.gate_items, R),
                           sums(needs.out, schedule.gate_items, R), sums(needs.skip, schedule.gate_items, 1)};
   buffers.zeroed_count = (arena.used() - before_zeroed) / sizeof(float);
   return buffers;

@@ -11,6 +11,19 @@ namespace mamba3::scan {
 // The unit of time is one fully scanned tile on the fastest path.
 constexpr double kWaveCost = 4;  // of starting a wave of blocks, and of filling their pipelines
 
+// A block of a sweep takes a bundle of work items (work.cuh) one after another, and so starts only once for all of
+// them. Packed items are bundled by their cost, on the card (listing.cu). Others are dealt to the bundles in turn.
+struct Bundling {
+  int items;    // the first so many are bundled, and each later one has a block to itself
+  int bundles;  // for packed items an upper bound
+  int size;     // the most items in a bundle
+  int shares;   // of the cost of all items: about so much makes a bundle. 0: they are dealt in turn
+
+  // While bundles are listed.
+  constexpr int slots() const { return shares + items / size + 1; }
+};
+constexpr int kMostListedBundles = 1024;  // and slots. More than that fill the card evenly in any order
+
 // A sequence is cut after `lead_tiles`, and then after every `segment_tiles`. With too few strands for the card, the
 // scan then takes three launches:
 //   1. each lead is scanned in full, while each later segment is summarised: its end state, starting from zero;
@@ -25,6 +38,28 @@ struct Split {
   int relay_blocks;  // of each launch of a relay; 0 if it is none
   float time;        // an estimate
   bool at_checkpoints;
+  Bundling bundling;
+
+  // The blocks of a strand that scan.
+  constexpr int64_t places(const Shape& shape) const {
+    return bundling.bundles + (shape.sequences + cuts - bundling.items);
+  }
+};
+
+// What listing.cu finds out about packed sequences, for one sweep.
+struct Listing {
+  struct alignas(8) Bundle {
+    int first, count;  // in `items`
+  };
+
+  int* makes_cuts;
+  Bundle* bundles;  // the costliest first, and those without items last
+  int* items;
+};
+
+// A tile of a packed sequence. Those that are used come first, and no tokens remain in the others.
+struct alignas(16) ListedTile {
+  int sequence, token, remaining, starts_sequence;
 };
 
 // Hands out the parts of a workspace. With a null base it only adds up their sizes.
@@ -106,6 +141,7 @@ struct Portion {
 struct ForwardBuffers {
   // The second has the few heads, if any, that would spoil the first one's fit to the card.
   std::array<Portion, 2> portions;
+  Listing listing;
   Staging staging;
 };
 
@@ -119,7 +155,7 @@ struct Records {
   bool with_states;
 };
 
-// Gradients of the weights per channel, still to be summed over work items: (items, H, R, padded_channels).
+// Gradients of the weights per channel, still to be summed over blocks: (places, H, R, padded_channels).
 struct ChannelSums {
   View<4> mimo_v;
   View<4> mimo_z;  // before the factor mimo_o norm_weight
@@ -149,6 +185,7 @@ struct BackwardSchedule {
   int key_layers;                   // that add to the same columns
   int span;                         // as in Staging
   int64_t sweep_items, gate_items;  // of ChannelSums: for mimo_v, and for the others
+  int bundled_items;                // the most of either sweep
   int64_t tiles;                    // for packed sequences an upper bound
   int64_t tile_runs;                // a block takes every so many-th tile, and has one sum of the biases for them
   int chunks, round_chunks;
@@ -166,6 +203,9 @@ enum TokenGradient { kOfAdt, kOfGamma, kOfRest, kOfPhaseStep, kTokenGradients };
 
 // A null buffer is not needed. "Part" is a chunk and a key layer.
 struct BackwardBuffers {
+  Listing listing;
+  ListedTile* listed_tiles;
+  int64_t* used_tiles;
   CutBuffers cuts;
   Records records;
   Staging staging;
@@ -183,6 +223,7 @@ struct BackwardBuffers {
   int64_t zeroed_count;
   float* angle_sums;  // (chunks, or H if the angles are per head, key layers, angle blocks, B, S, kBlockAngles)
   ChannelSums channel_sums;
+  int64_t mimo_v_items;  // of ChannelSums: the edges add to it by sequence
 };
 
 BackwardBuffers take_backward_buffers(Arena& arena, const PathSpec& path, const Shape& shape, const Device& device,

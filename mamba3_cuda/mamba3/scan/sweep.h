@@ -27,12 +27,16 @@ struct SweepJob {
   int first_head, heads;  // those that this sweep covers
   Split split;
   CutBuffers cuts;
+  Listing listing;
   Checkpoints checkpoints;  // that a forward writes
   bool has_rates;           // in place of the angles, from Staging::rates
   // Set by launch_stages.
   bool summarises;  // the segments after cuts
   int first_block;  // the number of this launch's first among all of the sweep
 };
+
+// Fills in the job's Listing, if it needs one.
+cudaError_t launch_bundle_listing(const SweepJob& job, bool starts_early, cudaStream_t stream);
 
 // In the states at the cuts, the halves of a rotary pair lie within the same run of `pair_span` columns.
 cudaError_t launch_chain(Pass pass, const SweepJob& job, int pair_span, bool starts_early, cudaStream_t stream);
@@ -43,7 +47,8 @@ cudaError_t launch_stages(Pass pass, const void* kernel, Grid grid, Params& para
                           cudaStream_t stream) {
   const Shape& shape = params.shape;
   const Split& split = params.split;
-  const int64_t strands = params.heads * slices(shape), leads = shape.sequences * strands, later = split.cuts * strands;
+  const int64_t strands = params.heads * slices(shape), leads = split.bundling.bundles * strands;
+  const int64_t later = split.places(shape) * strands - leads;
   const auto sweep = [&](int64_t first_block, int64_t blocks, bool summarises) {
     params.first_block = first_block, grid.blocks = blocks, params.summarises = summarises;
     return launch(kernel, grid, params, stream);
@@ -56,6 +61,7 @@ cudaError_t launch_stages(Pass pass, const void* kernel, Grid grid, Params& para
     }
     return cudaSuccess;
   }
+  MAMBA3_TRY(launch_bundle_listing(params, grid.starts_early, stream));
   MAMBA3_TRY(sweep(0, leads + later + 2 * shape.packed * strands, !split.at_checkpoints));
   if (split.at_checkpoints) return cudaSuccess;
   if (split.cuts_per_row > 1) MAMBA3_TRY(launch_chain(pass, params, pair_span, grid.starts_early, stream));

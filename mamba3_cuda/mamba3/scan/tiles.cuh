@@ -6,7 +6,8 @@
 
 namespace mamba3::scan {
 
-// Tiles start at their sequence's first token. Giving each packed sequence one spare number keeps the numbers apart.
+// The number of a tile's records. Tiles start at their sequence's first token. Giving each packed sequence one spare
+// number keeps the numbers apart.
 __device__ __forceinline__ int64_t first_tile_number(const Shape& shape, const Sequence& sequence, int tokens) {
   return shape.packed ? int64_t{sequence.index} + sequence.begin / tokens
                       : int64_t{sequence.row} * ceil_div(static_cast<int>(shape.seqlen), tokens);
@@ -14,17 +15,18 @@ __device__ __forceinline__ int64_t first_tile_number(const Shape& shape, const S
 
 // One tile, one layer and a chunk of heads.
 struct TileWork {
-  int64_t tile;
-  int sequence, row, token, remaining;  // no tokens remain if no sequence uses the tile's number
+  int64_t tile;                         // among those that are used
+  int64_t number;                       // as first_tile_number counts
+  int sequence, row, token, remaining;  // no tokens remain after the last tile that is used
   int starts_sequence;
   int part, layer, first_head, heads;
 
   __device__ __forceinline__ int64_t record(const BackwardContext& p, int step, int slice) const {
-    return (tile * p.heads + first_head - p.first_head + step) * slices(p.shape) + slice;
+    return (number * p.heads + first_head - p.first_head + step) * slices(p.shape) + slice;
   }
 };
 
-// Fills in where `work.tile` lies.
+// Fills in where a tile lies, if `work.tile` is its number. No tokens remain if no sequence uses that.
 __device__ __forceinline__ void locate_tile(TileWork& work, const Shape& shape, const View<1>& cu_seqlens, int tokens) {
   if (shape.sequences == 0) return;
   const Sequences sequences{shape, cu_seqlens};
@@ -38,6 +40,21 @@ __device__ __forceinline__ void locate_tile(TileWork& work, const Shape& shape, 
   work.starts_sequence = offset == 0;
 }
 
+// Fills in where the backward's `work.tile` lies.
+__device__ __forceinline__ void place_tile(TileWork& work, const BackwardContext& p, int tokens) {
+  if (p.shape.packed) {
+    const ListedTile listed = p.buffers.listed_tiles[work.tile];
+    work.sequence = listed.sequence, work.row = 0, work.token = listed.token, work.remaining = listed.remaining;
+    work.starts_sequence = listed.starts_sequence;
+    work.number = int64_t{listed.sequence} + listed.token / tokens;
+  } else {
+    const uint32_t tile = work.tile, row_tiles = ceil_div(static_cast<int>(p.shape.seqlen), tokens);
+    work.sequence = work.row = tile / row_tiles, work.token = tile % row_tiles * tokens;
+    work.remaining = p.shape.seqlen - work.token, work.starts_sequence = work.token == 0;
+    work.number = tile;
+  }
+}
+
 __device__ __forceinline__ TileWork find_tile(const BackwardContext& p, int tokens, uint32_t block = blockIdx.x) {
   TileWork work{};
   const Shape& shape = p.shape;
@@ -47,7 +64,7 @@ __device__ __forceinline__ TileWork find_tile(const BackwardContext& p, int toke
   work.layer = work.part % layers;
   work.first_head = p.schedule.first_head(shape, work.part / layers);
   work.heads = p.schedule.first_head(shape, work.part / layers + 1) - work.first_head;
-  locate_tile(work, shape, p.in.cu_seqlens, tokens);
+  place_tile(work, p, tokens);
   return work;
 }
 

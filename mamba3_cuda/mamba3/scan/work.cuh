@@ -1,7 +1,7 @@
 // Which tiles a block of a sweep scans. Blocks work this out from cu_seqlens, so the host never reads it.
 //
 // The work items are: the lead of each sequence; the segment after each cut; and, for packed input, the margins before
-// and after all sequences. Each item has a block per strand.
+// and after all sequences. For each strand, a block takes a bundle of items or a single one (Bundling).
 #pragma once
 
 #include "mamba3/scan/sweep.h"
@@ -9,29 +9,12 @@
 
 namespace mamba3::scan {
 
-// A cut call takes as long as a lead and a segment, so cutting pays only if some packed sequence is longer than that.
-__device__ __forceinline__ bool has_long_sequence(const SweepJob& p, int tokens) {
-  const Sequences sequences{p.shape, p.in.cu_seqlens};
-  const int64_t longest_uncut = int64_t{p.split.lead_tiles + p.split.segment_tiles} * tokens;
-#pragma unroll 1
-  for (int first = 0; first < p.shape.sequences; first += 32) {
-    const int index = min(first + threadIdx.x % 32, static_cast<int>(p.shape.sequences) - 1);
-    if (__any_sync(kAllLanes, sequences[index].length() > longest_uncut)) return true;
-  }
-  return false;
-}
-
 struct Segment {
   Sequence sequence;
   int tiles;                  // of the whole sequence
   int first_step, steps;      // tiles in the order of the sweep
   int cut_before, cut_after;  // -1 at the sequence's own ends
 };
-
-// A replay at checkpoints loses nothing by a cut. Whole warps call this otherwise.
-__device__ __forceinline__ bool makes_cuts(const SweepJob& p, int tokens) {
-  return !p.shape.packed || p.split.at_checkpoints || has_long_sequence(p, tokens);
-}
 
 __device__ __forceinline__ int first_cut_of(const Shape& shape, const Sequence& sequence, int span) {
   return shape.packed ? sequence.begin / span : sequence.row;
@@ -56,7 +39,7 @@ __device__ __forceinline__ bool find_segment(const SweepJob& p, int item, int to
   segment.tiles = segment.steps = ceil_div(segment.sequence.length(), tokens);
   segment.first_step = 0;
   segment.cut_before = segment.cut_after = -1;
-  if (split.cuts == 0 || segment.tiles <= split.lead_tiles || !makes_cuts(p, tokens)) {
+  if (split.cuts == 0 || segment.tiles <= split.lead_tiles || (p.shape.packed && !*p.listing.makes_cuts)) {
     return cut < 0;
   }
 
@@ -72,33 +55,6 @@ __device__ __forceinline__ bool find_segment(const SweepJob& p, int item, int to
   return true;
 }
 
-// This block's item. Packed sequences go longest first, because one started late would keep the card waiting. Segments
-// after checkpoints take their place among them. The whole block calls this, with `scratch` for kBlockThreads + 1
-// numbers.
-template <int kBlockThreads>
-__device__ __forceinline__ int claim_item(const SweepJob& p, int* scratch) {
-  const int count = static_cast<int>(p.shape.sequences) + p.split.at_checkpoints * p.split.cuts, own = threadIdx.x;
-  const int place = (p.first_block + blockIdx.x) / (p.heads * slices(p.shape));
-  if (!p.shape.packed || place >= count || count > kBlockThreads) return place;
-  int length = -1;
-  if (own < count && p.split.at_checkpoints) {
-    Segment segment;
-    if (find_segment(p, own, tile_tokens(p.shape), segment)) length = segment.steps;
-  } else if (own < count) {
-    length = Sequences{p.shape, p.in.cu_seqlens}[own].length();
-  }
-  scratch[own] = length;
-  __syncthreads();
-  if (own < count) {
-    int ahead = 0;
-#pragma unroll 4
-    for (int other = 0; other < count; ++other) ahead += scratch[other] + (other < own) > length;
-    if (ahead == place) scratch[kBlockThreads] = own;
-  }
-  __syncthreads();
-  return scratch[kBlockThreads];
-}
-
 __device__ __forceinline__ int64_t state_row_of(const Boundary& boundary, const Sequence& sequence) {
   return boundary.slots ? load_index(boundary.slots, sequence.index) : sequence.index;
 }
@@ -108,17 +64,19 @@ __device__ __forceinline__ bool is_padding(const Boundary& boundary, int64_t sta
   return boundary.slots && (state_row < 0 || state_row >= boundary.rows);
 }
 
-enum class Task { kNothing, kZeros, kScan };
+enum class Task : uint8_t { kNothing, kZeros, kScan };
 
+// The panel sweep has no shared memory to spare for a larger one.
 struct Work : Segment {
-  Task task;  // the two blocks of a cluster agree on it
-  int item, strand, strands;
+  Task task;       // the two blocks of a cluster agree on it
+  bool resumed;    // starts from the caller's state
+  bool summary;    // only the end state is wanted
+  bool skips_end;  // the end state has no row, or the chain has made it and the next segment may be reading it
+  int place;       // of the block among those of its strand
+  int strand, strands;
   int head, slice;
-  int resumed;    // starts from the caller's state
-  int summary;    // only the end state is wanted
-  int skips_end;  // the end state has no row, or the chain has made it and the next segment may be reading it
+  int at_first_cut;  // of the strand, in CutBuffers
   int64_t state_row, final_row, first_record;
-  int64_t at_first_cut;  // of the strand, in CutBuffers
 
   __device__ __forceinline__ int64_t at_cut(int cut) const { return at_first_cut + cut; }
 };
@@ -127,41 +85,43 @@ struct Work : Segment {
 template <bool kWritesAny>
 class CheckpointSteps {
  public:
-  // Whole warps call this and `take`.
-  __device__ __forceinline__ CheckpointSteps(const SweepJob& p, const Work& work) {
+  // Whole warps call this and `take`. The block's step `first` is the work's first.
+  __device__ __forceinline__ CheckpointSteps(const SweepJob& p, const Work& work, uint32_t first = 0) {
     const int every = p.checkpoints.split.segment_tiles;
     if (!kWritesAny || every == 0) return;
-    next_ = uniform(work.summary ? kNever : max(ceil_div(work.first_step, every), 1) * every - work.first_step);
+    const int taken = work.first_step == 0 ? 0 : (work.first_step - 1) / every;
+    next_ = uniform(work.summary ? kNever : first + (taken + 1) * every - work.first_step);
+    taken_ = uniform(taken);
   }
 
   __device__ __forceinline__ bool is_due(uint32_t step) const { return kWritesAny && step == next_; }
 
+  __device__ __forceinline__ uint32_t next_or(uint32_t end) const { return kWritesAny ? min(next_, end) : end; }
+
   // Where the one that is due lies in Checkpoints::at_cuts. Moves on to the next.
   __device__ __forceinline__ int64_t take(const SweepJob& p, const Work& work) {
     const Split& split = p.checkpoints.split;
-    const int earlier = (work.first_step + next_) / split.segment_tiles - 1;
     const int first = first_cut_of(p.shape, work.sequence, split.segment_tiles * tile_tokens(p.shape));
     next_ += split.segment_tiles;
-    return int64_t{work.head * slices(p.shape) + work.slice} * split.cuts + first + earlier * p.shape.batch;
+    return int64_t{work.head * slices(p.shape) + work.slice} * split.cuts + first + taken_++ * p.shape.batch;
   }
 
  private:
   static constexpr uint32_t kNever = UINT32_MAX;
 
   uint32_t next_ = kNever;
+  int taken_ = 0;  // in the whole sequence
 };
 
-// Whole warps call this.
-__device__ __forceinline__ Work find_work(const SweepJob& p, int item, int tokens, bool backwards) {
+__device__ __forceinline__ Work work_of(const SweepJob& p, int item, int tokens, bool backwards) {
   const Shape& shape = p.shape;
   Work work{};
-  work.item = item;
   work.strands = p.heads * slices(shape), work.strand = (p.first_block + blockIdx.x) % work.strands;
   work.head = p.first_head + work.strand / slices(shape), work.slice = work.strand % slices(shape);
   if (const int margin = item - shape.sequences - p.split.cuts; margin >= 0) {
     const int bound = Sequences{shape, p.in.cu_seqlens}.bound(margin == 0 ? 0 : shape.sequences);
     work.sequence.begin = margin == 0 ? 0 : bound, work.sequence.end = margin == 0 ? bound : shape.seqlen;
-    work.task = Task::kZeros;
+    work.task = work.sequence.length() > 0 ? Task::kZeros : Task::kNothing;
     return work;
   }
   if (!find_segment(p, item, tokens, work)) return work;
@@ -171,7 +131,7 @@ __device__ __forceinline__ Work find_work(const SweepJob& p, int item, int token
   const bool is_lead = work.cut_before < 0;
   work.state_row = state_row_of(boundary, work.sequence);
   if (is_padding(boundary, work.state_row)) {
-    work.task = is_lead ? Task::kZeros : Task::kNothing;
+    work.task = is_lead && work.steps > 0 ? Task::kZeros : Task::kNothing;
     return work;
   }
   work.resumed = is_lead && boundary.initial.ssm && (!boundary.has_state || *boundary.has_state.at<bool>(index));
@@ -179,10 +139,32 @@ __device__ __forceinline__ Work find_work(const SweepJob& p, int item, int token
   work.final_row = boundary.out_slots ? load_index(boundary.out_slots, index) : work.state_row;
   work.skips_end = work.cut_after >= 0 ? !p.summarises && p.split.relay_blocks == 0
                                        : boundary.out_slots && (work.final_row < 0 || work.final_row >= boundary.rows);
-  work.at_first_cut = int64_t{work.strand} * p.split.cuts;
-  work.task = work.summary && work.cut_after < 0 ? Task::kNothing : Task::kScan;
+  work.at_first_cut = work.strand * p.split.cuts;
+  // An empty sequence only hands its state on.
+  const bool stays =
+      work.resumed && boundary.final.ssm.data == boundary.initial.ssm.data && work.final_row == work.state_row;
+  const bool is_idle = work.steps == 0 && (!boundary.final.ssm || work.skips_end || stays);
+  work.task = is_idle || (work.summary && work.cut_after < 0) ? Task::kNothing : Task::kScan;
   const int first_tile = backwards ? work.tiles - 1 - work.first_step : work.first_step;
   work.first_record = (first_tile_number(shape, work.sequence, tokens) + first_tile) * work.strands + work.strand;
+  return work;
+}
+
+// The work of one member of this block's bundle. Past the last there is nothing to do.
+__device__ __forceinline__ Work find_work(const SweepJob& p, int member, int tokens, bool backwards) {
+  const Bundling& bundling = p.split.bundling;
+  const int place = (p.first_block + blockIdx.x) / (p.heads * slices(p.shape));
+  int64_t item = -1;
+  if (place >= bundling.bundles) {
+    if (member == 0) item = bundling.items + (place - bundling.bundles);
+  } else if (bundling.shares > 0) {
+    const Listing::Bundle bundle = p.listing.bundles[place];
+    if (member < bundle.count) item = p.listing.items[bundle.first + member];
+  } else if (const int64_t dealt = place + int64_t{member} * bundling.bundles; dealt < bundling.items) {
+    item = dealt;
+  }
+  Work work = item < 0 ? Work{} : work_of(p, item, tokens, backwards);
+  work.place = place;
   return work;
 }
 
