@@ -43,13 +43,6 @@ struct SweepParams : SweepJob {
   bool from_snapshot;  // the initial angle and key are indexed by sequence, and not by slot
   const float* weights;
   Tiling tiling;
-
-  // The commonest call has an instance of its own, whose loop has no other cases to test for and jump over.
-  constexpr bool is_usual_forward() const {
-    return pass == Pass::kForward && ending == Ending::kGated && !in.norm_weight && !options.keep_ranks &&
-           keys[0].is_aligned && keys[1].is_aligned && values.is_aligned && extra.is_aligned && out_is_aligned &&
-           tiling.panels <= 2;
-  }
 };
 
 struct GradientParams : BackwardContext {

@@ -1,4 +1,5 @@
-// The sizes of the portable path. Plain C++: the planner and the kernels share it.
+// The sizes of the panel kernels: the portable path for float32, and for N above 128. Plain C++: the planner and the
+// kernels share it.
 #pragma once
 
 #include "mamba3/scan/geometry.h"

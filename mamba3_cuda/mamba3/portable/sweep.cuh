@@ -17,8 +17,7 @@
 
 namespace mamba3::portable {
 
-// With kUsual, SweepParams::is_usual_forward holds.
-template <class T, int kPanels, bool kUsual>
+template <class T, int kPanels>
 class Sweep {
  public:
   __device__ __forceinline__ explicit Sweep(const SweepParams& p) : p_(p) {}
@@ -71,12 +70,7 @@ class Sweep {
     return {step.index + 1, step.index + 1 < step_count_ ? remaining : 0};
   }
 
-  __device__ __forceinline__ bool is_adjoint() const { return !kUsual && goes_backwards(p_); }
-
-  static __device__ __forceinline__ const Cursor& known(const Cursor& cursor) {
-    if (kUsual) __builtin_assume(cursor.is_aligned);
-    return cursor;
-  }
+  __device__ __forceinline__ bool is_adjoint() const { return goes_backwards(p_); }
 
   __device__ __forceinline__ Phase* recorded_phase(Step step, int block) const {
     return cursors_.phases.at<Phase>(step.index, block, threadIdx.x % 32);
@@ -88,7 +82,7 @@ class Sweep {
 
   __device__ __forceinline__ void fill_keys_of(Step step, int panel, int stage) const {
     if (role_ == kReaders && is_summary_) return;
-    fill_keys(shared_.stages[stage].keys[role_], key_stripe_, known(cursors_.keys[role_]), step, p_.shape,
+    fill_keys(shared_.stages[stage].keys[role_], key_stripe_, cursors_.keys[role_], step, p_.shape,
               p_.options.interleaved, panel);
   }
 
@@ -99,7 +93,7 @@ class Sweep {
 
   // Starts the loads that a tile needs first.
   __device__ __forceinline__ void fetch(Step step) {
-    stripe_.fill_channels(shared_.values, known(shared_.values_cursor()), step, p_.shape.rank);
+    stripe_.fill_channels(shared_.values, shared_.values_cursor(), step, p_.shape.rank);
     steps_.fetch(cursors_, step, tokens_);
     fetch_phases(step, 0);
   }
@@ -135,7 +129,7 @@ class Sweep {
     const Phase end = phases_.write(sums, start, p_.options.interleaved, shared_.clock);
     if (!phases_.has_last_token()) return;
     carried = end;
-    if (!kUsual && p_.pass == Pass::kReplay && !is_summary_) *recorded_phase(step, block) = start;
+    if (p_.pass == Pass::kReplay && !is_summary_) *recorded_phase(step, block) = start;
   }
 
   __device__ __forceinline__ void keep_time(Step step) {
@@ -204,8 +198,7 @@ class Sweep {
     multiply<kOverColumns>(tf32, keys[kReaders], into<kOverColumns>(y, shared_.state),
                            into<kOverColumns>(scores, keys[kWriters]));
 
-    if (!kUsual && p_.records.with_states)
-      stripe_.record(cursors_.states.at<T>(step.index, panel, is_adjoint()), shared_.state);
+    if (p_.records.with_states) stripe_.record(cursors_.states.at<T>(step.index, panel, is_adjoint()), shared_.state);
     if (step.remaining <= tokens_ && p_.boundary.final.k && work_.slice == 0) [[unlikely]] {
       SweepBoundary<T>(p_).write_key(keys[kWriters], panel, step.remaining - 1, tokens_);
     }
@@ -217,7 +210,7 @@ class Sweep {
     const float* skip = cursors_.channel_weights.at<float>(0, Weights::kSkip) + Accumulator::column(0);
     const float2 skips[2] = {load_pair(skip), load_pair(skip + 8)};
     __syncthreads();  // the panels' products are done
-    if (p_.extra.rows) stripe_.fill_channels(shared_.weighted, known(shared_.extra_cursor()), step, 1);
+    if (p_.extra.rows) stripe_.fill_channels(shared_.weighted, shared_.extra_cursor(), step, 1);
     const auto mask = [&](int i, int j, const MaskElement& element) { scores(i, j) *= element.full; };
     is_adjoint() ? for_each_of_mask<T, true>(scalars, tokens_, mask)
                  : for_each_of_mask<T, false>(scalars, tokens_, mask);
@@ -239,7 +232,7 @@ class Sweep {
   }
 
   __device__ __forceinline__ void end_tile(Step step) {
-    kUsual ? ending_.write_gated(stage().result, step) : ending_.write(stage().result, stripe_, step);
+    ending_.write(stage().result, stripe_, step);
     if (sums_mimo_v()) ending_.add_mimo_v(stage().result);
   }
 
@@ -265,7 +258,7 @@ class Sweep {
 template <class T, int kPanels>
 constexpr int kSweepBlocksPerSm = kPanels <= 2 ? kResidentBlocks<T> : 1;
 
-template <class T, int kPanels, bool kUsual = false>
+template <class T, int kPanels>
 __global__ void __launch_bounds__(kThreads, (kSweepBlocksPerSm<T, kPanels>))
     sweep_kernel(const __grid_constant__ SweepParams p) {
   constexpr int kRegisters = ptx::kRegistersPerSm / (kThreads * kSweepBlocksPerSm<T, kPanels>);
@@ -278,16 +271,16 @@ __global__ void __launch_bounds__(kThreads, (kSweepBlocksPerSm<T, kPanels>))
   __syncthreads();
   const Task task = Task(uniform(int(shared.work.task)));
   if (task == Task::kZeros) SweepEnding<T>(p, shared).write_zeros();
-  if (task == Task::kScan) Sweep<T, kPanels, kUsual>(p).run();
+  if (task == Task::kScan) Sweep<T, kPanels>(p).run();
 }
 
 template <DType kDType>
 const void* sweep_kernel_for(const SweepParams& p) {
   using T = TypeOf<kDType>;
-  if constexpr (!kIsWide<T>) {
-    if (p.is_usual_forward()) return reinterpret_cast<const void*>(sweep_kernel<T, 2, true>);
+  if constexpr (kIsWide<T>) {  // in 16 bits, the fragment kernels serve two panels
+    if (p.tiling.panels <= 2) return reinterpret_cast<const void*>(sweep_kernel<T, 2>);
   }
-  return reinterpret_cast<const void*>(p.tiling.panels <= 2 ? sweep_kernel<T, 2> : sweep_kernel<T, 4>);
+  return reinterpret_cast<const void*>(sweep_kernel<T, 4>);
 }
 
 }  // namespace mamba3::portable

@@ -24,13 +24,6 @@ class SweepEnding {
     }
   }
 
-  // For the usual forward.
-  __device__ __forceinline__ void write_gated(const Panel<float>& result, Step step) const {
-    if (!p_.in.z) return write_tokens<true, 1, true>(result, step, false);
-    p_.shape.rank % 4 == 0 ? write_tokens<true, 4, true>(result, step, true)
-                           : write_tokens<true, 1, true>(result, step, true);
-  }
-
   // dmimo_v = sum over tokens of dV v. A thread has one channel of every fourth rank.
   __device__ __forceinline__ void add_mimo_v(const Panel<float>& result) const {
     const int tokens = p_.tiling.tokens;
@@ -87,14 +80,12 @@ class SweepEnding {
   }
 
   // A thread has four channels of every sixteenth token. With kPlain there is no norm, and the ranks are summed.
-  // The loads of kTogether ranks overlap.
-  template <bool kPlain, int kTogether = 1, bool kUsual = false>
+  template <bool kPlain>
   __device__ __forceinline__ void write_tokens(const Panel<float>& result, Step step, bool has_z) const {
     const unsigned column = threadIdx.x % 16 * 4, tokens = p_.tiling.tokens;
     const bool keeps_ranks = !kPlain && p_.options.keep_ranks;
     const Cursor& weights = shared_.cursors.channel_weights;
-    const float* out =
-        weights.at<float>(0, kUsual || p_.ending == Ending::kGated ? Weights::kOut : Weights::kMimoV) + column;
+    const float* out = weights.at<float>(0, p_.ending == Ending::kGated ? Weights::kOut : Weights::kMimoV) + column;
     const float* mimo_z = weights.at<float>(0, Weights::kMimoZ) + column;
     const unsigned pitch = p_.tiling.slices * kChannels;
 #pragma unroll 1
@@ -104,7 +95,8 @@ class SweepEnding {
       if (has_z) load_four(z, &shared_.weighted.at[token][column]);
       const float *own_out = out, *own_mimo_z = mimo_z;
       const auto* row = &result.at[token];
-      const auto add_rank = [&](unsigned r) {
+#pragma unroll 1
+      for (unsigned r = 0; r < p_.shape.rank; ++r) {
         float y[4], factors[4], spread[4];
         load_four(y, *row + column), load_four(factors, own_out);
         if (has_z) {
@@ -121,21 +113,15 @@ class SweepEnding {
         for (int i = 0; i < 4; ++i) sum[i] = fmaf(y[i], factors[i], keeps_ranks ? 0.f : sum[i]);
         if (keeps_ranks && exists) store(sum, shared_.out_cursor, step.index, token, r);
         own_out += pitch, own_mimo_z += pitch, row += tokens;
-      };
-#pragma unroll 1
-      for (unsigned first = 0; first < p_.shape.rank; first += kTogether) {
-#pragma unroll
-        for (unsigned i = 0; i < kTogether; ++i) add_rank(first + i);
       }
-      if (!keeps_ranks && exists) store<kUsual>(sum, shared_.out_cursor, step.index, token, 0);
+      if (!keeps_ranks && exists) store(sum, shared_.out_cursor, step.index, token, 0);
     }
   }
 
-  template <bool kUsual = false>
   static __device__ __forceinline__ void store(const float (&x)[4], const Cursor& out, int step, int token, int rank) {
     const int column = threadIdx.x % 16 * 4;
     const auto store_as = [&](auto* to) {
-      if (kUsual || out.is_aligned) [[likely]] {
+      if (out.is_aligned) [[likely]] {
         if (column < out.width) store_four(to, x);
       } else {
 #pragma unroll
@@ -145,8 +131,8 @@ class SweepEnding {
       }
     };
     char* row = out.at(step, token, rank);
-    !kUsual&& out.is_wide ? store_as(reinterpret_cast<float*>(row) + column)
-                          : store_as(reinterpret_cast<Narrow<T>*>(row) + column);
+    out.is_wide ? store_as(reinterpret_cast<float*>(row) + column)
+                : store_as(reinterpret_cast<Narrow<T>*>(row) + column);
   }
 
   const SweepParams& p_;
