@@ -4,7 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include "common/view.h"
-#include "mamba3/plan.h"
+#include "mamba3/shape.h"
 
 namespace mamba3 {
 

@@ -24,9 +24,7 @@ const scan::Path& find_path(const std::string& name, Op op, const CallTensors& c
   const Shape shape = call.shape();
   check_limits(shape);
   for (const scan::Path* path : {&hopper::kPath, &fragments::kPath, &portable::kPath}) {
-    const scan::PathSpec& spec = path->spec;
-    if (spec.name != name || spec.obstacle(op, shape, device)) continue;
-    if (op == Op::kForward || !call.norm_weight || !spec.backward(shape, device).lacks_norm) return *path;
+    if (path->spec.name == name && !path->spec.obstacle(op, shape, device)) return *path;
   }
   mamba3::plan(op, shape, device, name);  // throws with the reason
   throw std::invalid_argument("mamba3: no kernels go by the name '" + name + "'");
@@ -46,12 +44,13 @@ bool has_huge_stride(const Tensor& x) {
 bool repeats_one_group(const Tensor& keys) { return keys.size(keys.dim() - 2) > 1 && keys.stride(keys.dim() - 2) == 0; }
 
 // Expanded keys stay so, even if their one group has to be copied.
-Tensor with_readable_keys(const Tensor& keys) {
-  if (!repeats_one_group(keys)) return with_readable_rows(keys);
+template <class Copy>
+Tensor with_each_group(const Tensor& keys, Copy copy) {
+  if (!repeats_one_group(keys)) return copy(keys);
   const int64_t groups = keys.dim() - 2;
   std::vector<int64_t> one_group = keys.sizes().vec();
   one_group[groups] = 1;
-  const Tensor group = with_readable_rows(window(keys, 0, one_group, keys.strides().vec()));
+  const Tensor group = copy(window(keys, 0, one_group, keys.strides().vec()));
   std::vector<int64_t> strides = group.strides().vec();
   strides[groups] = 0;
   return window(group, 0, keys.sizes().vec(), strides);
@@ -67,7 +66,7 @@ Shape shape_to_scan(const CallTensors& call, bool wants_key_gradients) {
 
 // Copies the few views that the kernels cannot read in place.
 void make_readable(CallTensors& call) {
-  call.q = with_readable_keys(*call.q), call.k = with_readable_keys(*call.k);
+  call.q = with_each_group(*call.q, with_readable_rows), call.k = with_each_group(*call.k, with_readable_rows);
   for (OptionalTensor* rows : {&call.v, &call.z}) {
     if (*rows) *rows = with_readable_rows(**rows);
   }
@@ -75,6 +74,22 @@ void make_readable(CallTensors& call) {
     if (*x && has_huge_stride(**x)) *x = compact_copy(**x);
   }
   if (call.state.ssm) call.state.ssm = with_aligned_rows(*call.state.ssm, kStateAlignment);
+}
+
+bool needs_padding(const scan::PathSpec& path, const Tensor& rows, int parts = 1) {
+  return path.moves_whole_vectors && rows.sizes().back() / parts % kRowAlignment != 0;
+}
+
+// As PathSpec::moves_whole_vectors has it. After this, only a kernel can make sense of q and k.
+void pad_rows(CallTensors& call, const scan::PathSpec& path, const Options& options) {
+  const int key_parts = options.interleaved ? 1 : 2;
+  if (needs_padding(path, *call.q, key_parts)) {
+    const auto pad = [&](const Tensor& keys) { return padded_copy(keys, kRowAlignment, key_parts); };
+    call.q = with_each_group(*call.q, pad), call.k = with_each_group(*call.k, pad);
+  }
+  for (OptionalTensor* rows : {&call.v, &call.z}) {
+    if (*rows && needs_padding(path, **rows)) *rows = padded_copy(**rows, kRowAlignment);
+  }
 }
 
 StateTensors allocate_state(const CallTensors& call) {
@@ -94,7 +109,7 @@ void run_scan(const char* name, const scan::Path& path, const Params& params, co
 
 // Under the norm some gradients are small differences of large sums, and bfloat16 operands would miss their bound.
 void widen_for_norm(CallTensors& call, Tensor& dy, Options& options) {
-  if (!call.norm_weight || dy.scalar_type() != ScalarType::BFloat16) return;
+  if (dy.scalar_type() != ScalarType::BFloat16) return;
   for (OptionalTensor* rows : {&call.q, &call.k, &call.v, &call.z}) {
     if (*rows) *rows = compact_copy(**rows, ScalarType::Float);
   }
@@ -112,7 +127,7 @@ Options settled(Options options, const Shape& shape) {
 int64_t checkpoint_bytes_of(const scan::PathSpec& path, const CallTensors& call, const Device& device) {
   const Shape shape = call.shape();
   const scan::BackwardSpec backward = path.backward(shape, device);
-  if (call.norm_weight && (backward.lacks_norm || backward.widens_under_norm)) return 0;
+  if (call.norm_weight && backward.widens_under_norm) return 0;
   return scan::Checkpoints(path, shape, device).bytes;
 }
 
@@ -126,15 +141,20 @@ void* checkpoints_in(const OptionalTensor& room, const scan::PathSpec& path, con
   return bytes > 0 && bytes <= room->numel() ? room->data_ptr() : nullptr;
 }
 
-Tensor run_forward(const CallTensors& call, const scan::Path& path, const Options& options, const Boundary& boundary,
+Tensor run_forward(CallTensors& call, const scan::Path& path, Options options, const Boundary& boundary,
                    const OnCard& card, const OptionalTensor& out, const OptionalTensor& checkpoints = {}) {
   const Shape s = shape_to_scan(call, false);
-  const Tensor y = out                  ? *out
-                   : options.keep_ranks ? empty(*call.v, {s.batch, s.seqlen, s.rank, s.heads, s.headdim})
-                                        : empty(*call.v, {s.batch, s.seqlen, s.heads, s.headdim});
-  const ForwardParams params{s,        call.inputs(), settled(options, s),
-                             boundary, rows_of(y),    checkpoints_in(checkpoints, path.spec, call, card.device)};
+  Tensor y = out                  ? *out
+             : options.keep_ranks ? empty(*call.v, {s.batch, s.seqlen, s.rank, s.heads, s.headdim})
+                                  : empty(*call.v, {s.batch, s.seqlen, s.heads, s.headdim});
+  options = settled(options, s);
+  pad_rows(call, path.spec, options);
+  const bool takes_detour = needs_padding(path.spec, y);
+  const Tensor written = takes_detour ? padded_like(y, kRowAlignment) : y;
+  const ForwardParams params{s,        call.inputs(),    options,
+                             boundary, rows_of(written), checkpoints_in(checkpoints, path.spec, call, card.device)};
   run_scan("forward", path, params, y, card);
+  if (takes_detour) torch::stable::copy_(y, written);
   return y;
 }
 
@@ -185,17 +205,25 @@ void run_scan_backward(CallTensors call, const std::string& path_name, Options o
   if (checkpoints) checkpoints = with_aligned_rows(*checkpoints, kCheckpointAlignment);
   if (dfinal.k) dfinal.k = compact_copy(*dfinal.k, ScalarType::Float);
 
-  std::vector<std::pair<Tensor, Tensor>> detours;  // a destination, and the compact tensor written in its place
+  const auto fastest = [&]() -> const scan::Path& { return find_path(path_name, Op::kBackward, call, card.device); };
+  if (call.norm_weight && fastest().spec.backward(call.shape(), card.device).widens_under_norm) {
+    widen_for_norm(call, dy, options);
+  }
+  const scan::Path& path = fastest();
+  options = settled(options, call.shape());
+  pad_rows(call, path.spec, options);
+  const bool pads_values = needs_padding(path.spec, dy);
+  if (pads_values) dy = padded_copy(dy, kRowAlignment);
+
+  std::vector<std::pair<Tensor, Tensor>> detours;  // a destination, and the tensor written in its place
   for (OptionalTensor* rows : {&gradients.v, &gradients.z}) {
-    if (!*rows || (*rows)->is_contiguous() || has_aligned_rows(**rows, kRowAlignment)) continue;
-    detours.emplace_back(**rows, compact_like(**rows));
+    if (!*rows || (!pads_values && ((*rows)->is_contiguous() || has_aligned_rows(**rows, kRowAlignment)))) continue;
+    detours.emplace_back(**rows, pads_values ? padded_like(**rows, kRowAlignment) : compact_like(**rows));
     *rows = detours.back().second;
   }
-  const scan::Path& path = find_path(path_name, Op::kBackward, call, card.device);
-  if (path.spec.backward(call.shape(), card.device).widens_under_norm) widen_for_norm(call, dy, options);
   const BackwardParams params{.shape = shape_to_scan(call, gradients.q || gradients.k),
                               .in = call.inputs(),
-                              .options = settled(options, call.shape()),
+                              .options = options,
                               .initial = call.state.views(),
                               .dy = rows_of(dy),
                               .dfinal = dfinal.views(),

@@ -14,20 +14,21 @@ struct ArrangeParams {
   Arranged arranged;
 };
 
-// In the order of the members of Weights. A block takes one rank of one strand.
+// In the order of the members of Weights. A block takes one rank of one strand. Those of padding are zero.
 __device__ void arrange_weights(const ArrangeParams& p, int strand, int rank) {
   const Inputs& in = p.in;
-  const int R = p.shape.rank, head = strand / slices(p.shape), pair = threadIdx.x % 32;
+  const int R = padded_rank(p.shape), head = strand / slices(p.shape), pair = threadIdx.x % 32;
   const int channel = kChannels * (strand % slices(p.shape)) + pair / 8 * 16 + pair % 8;
   constexpr int kMimoV = 2 * kMostPanels, kMimoZ = kMimoV + 1, kOut = kMimoV + 2, kSkip = kMimoV + 3;
   for (int table = threadIdx.x / 32; table <= (rank == 0 ? kSkip : kOut); table += kWarps) {
     const auto weight = [&](int half) {
       const int own = channel + 8 * half;
+      if (rank >= p.shape.rank || (table >= kMimoV && own >= p.shape.headdim)) return 0.f;
       if (table == kSkip) return read_or(0.f, in.D, head, own);
       if (table == kOut) return read_or(1.f, in.mimo_o, head, rank, own) * read_or(1.f, in.norm_weight, head, own);
       if (table >= kMimoV) return read_or(1.f, table == kMimoZ ? in.mimo_z : in.mimo_v, head, rank, own);
-      if (table / 2 >= panels(p.shape)) return 0.f;
       const int column = column_of(p.shape, p.options, kBlockAngles * (table / 2) + pair, half);
+      if (column >= p.shape.d_state) return 0.f;
       return read_or(0.f, table % 2 == kQuerySide ? in.q_bias : in.k_bias, head, rank, column);
     };
     float* to = p.arranged.weights + int64_t{strand} * weight_count(R) + table * R * kRows;
@@ -47,13 +48,16 @@ __device__ void arrange_rates(const ArrangeParams& p, Stretch tile, int panel, f
   }
 }
 
-constexpr int64_t weight_blocks(const Shape& shape) { return int64_t{shape.heads} * slices(shape) * shape.rank; }
+constexpr int64_t weight_blocks(const Shape& shape) {
+  return int64_t{shape.heads} * slices(shape) * padded_rank(shape);
+}
 
 // After those blocks, each takes the angles of one panel of one tile.
 template <class T>
 __global__ void __launch_bounds__(kThreads) arrange_kernel(const __grid_constant__ ArrangeParams p) {
   const Shape& shape = p.shape;
-  if (blockIdx.x < weight_blocks(shape)) return arrange_weights(p, blockIdx.x / shape.rank, blockIdx.x % shape.rank);
+  const int R = padded_rank(shape);
+  if (blockIdx.x < weight_blocks(shape)) return arrange_weights(p, blockIdx.x / R, blockIdx.x % R);
   const uint32_t block = blockIdx.x - weight_blocks(shape);
   const int panel = block % turned_panels(shape), tokens = tile_tokens(shape);
   TileWork place{.tile = block / turned_panels(shape)};

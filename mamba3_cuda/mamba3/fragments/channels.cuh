@@ -14,8 +14,18 @@ __device__ __forceinline__ char* start_of_strand(const Rows& rows, int row, int 
 // Where a lane finds its eight channels in a tensor. Two lanes share a token, and a warp moves 16 tokens at once.
 class ChannelCursor {
  public:
-  __device__ __forceinline__ ChannelCursor(const Rows& rows, char* strand, const Place& at)
-      : rows_(rows), first_(strand + 32 * at.warp + 16 * (at.lane % 2)), own_token_(at.lane / 2) {}
+  // `width` counts the head's channels from the strand's first. Those after them are padding.
+  __device__ __forceinline__ ChannelCursor(const Rows& rows, char* strand, const Place& at, int width = kChannels)
+      : rows_(rows),
+        first_(strand + 32 * at.warp + 16 * (at.lane % 2)),
+        own_token_(at.lane / 2),
+        exists_(static_cast<int>(16 * at.warp + 8 * (at.lane % 2)) < width) {}
+
+  // How many of a tile's tokens there are from the lane's first on. Padding has none.
+  template <int kTokens>
+  __device__ __forceinline__ int count(const Stretch& tile) const {
+    return exists_ ? min(tile.remaining, kTokens) - own_token_ : 0;
+  }
 
   __device__ __forceinline__ char* at(int token, int rank = 0) const {
     const char* line = first_ + rank * rows_.stride[2] * sizeof(uint16_t);
@@ -33,6 +43,7 @@ class ChannelCursor {
   const Rows& rows_;
   const char* first_;
   const int own_token_;
+  const bool exists_;
 };
 
 // One rank's worth of an accumulator, rounded. Indexed like an accumulator, so that each rank sees the same numbers.
@@ -54,7 +65,7 @@ class alignas(16) TokenBand {
   // Starts the copies. Tokens past the end may be of the next sequence, NaNs and all, and become zero.
   __device__ __forceinline__ void fill(const ChannelCursor& from, const Stretch& tile, const Place& at, int rank = 0) {
     __syncwarp();  // all lanes have read what was here
-    const int count = min(tile.remaining, kTokens) - at.lane / 2;
+    const int count = from.count<kTokens>(tile);
 #pragma unroll
     for (int first = 0; first < kTokens; first += 16) {
       ptx::copy_async_or_zero<16>(own_vector(first, at), from.at(tile.token + first, rank), first < count);
@@ -62,14 +73,18 @@ class alignas(16) TokenBand {
   }
 
   // After the warp has waited for its copies.
+  __device__ __forceinline__ Fragment read_block(int block, const Place& at) const {
+    const uint32_t address = ptx::shared_address(bytes_) + offset(at.lane / 16 * 8 + at.lane % 8, at.lane / 8 % 2);
+    Fragment fragment;
+    ptx::load_matrices<true>(fragment.words, address + 16 * kTokenBytes * block);
+    return fragment;
+  }
+
   template <class T>
   __device__ __forceinline__ TokenValues<T, R> read(const Place& at) const {
-    const uint32_t address = ptx::shared_address(bytes_) + offset(at.lane / 16 * 8 + at.lane % 8, at.lane / 8 % 2);
     TokenValues<T, R> values;
 #pragma unroll
-    for (int first = 0; first < kTokens; first += 16) {
-      ptx::load_matrices<true>(values.blocks[first / 16].words, address + kTokenBytes * first);
-    }
+    for (int first = 0; first < kTokens; first += 16) values.blocks[first / 16] = read_block(first / 16, at);
     return values;
   }
 
@@ -79,12 +94,20 @@ class alignas(16) TokenBand {
                                         int rank = 0) {
     __syncwarp();  // all lanes have read what was here
 #pragma unroll
-    for (int i = 0; i < Columns<R>::kPerRank; i += 2) {
-      char* place = bytes_ + offset(at.g, Columns<R>::half(i)) + 4 * at.c + i / 4 * 8 * kTokenBytes;
-      *reinterpret_cast<uint32_t*>(place) = ptx::transpose_matrix(pack<T>(x[i], x[i + 1]));
-    }
+    for (int i = 0; i < Columns<R>::kPerRank; i += 2) put<T>(i, x[i], x[i + 1], at);
+    send(to, tile, at, rank);
+  }
+
+  // The two halves of that. First elements i and i + 1, in the place of a block that all lanes have read.
+  template <class T>
+  __device__ __forceinline__ void put(int i, float first, float second, const Place& at) {
+    char* place = bytes_ + offset(at.g, Columns<R>::half(i)) + 4 * at.c + i / 4 * 8 * kTokenBytes;
+    *reinterpret_cast<uint32_t*>(place) = ptx::transpose_matrix(pack<T>(first, second));
+  }
+
+  __device__ __forceinline__ void send(const ChannelCursor& to, const Stretch& tile, const Place& at, int rank = 0) {
     __syncwarp();
-    const int count = min(tile.remaining, kTokens) - at.lane / 2;
+    const int count = to.count<kTokens>(tile);
 #pragma unroll
     for (int first = 0; first < kTokens; first += 16) {
       uint32_t words[4];

@@ -127,8 +127,11 @@ enum class RowsAre { kQueries, kKeys };
 // For query token t and key token s:
 //
 //   M[t, s] = exp2(cs_t - cs_s) w_s  if s < t,        gamma_t  if s = t,        0  if s > t
-template <int R, RowsAre kRowsAre>
+//
+// With kRefined, what rounding takes from the blocks on the diagonal is stored too, in four of those that are zero.
+template <int R, RowsAre kRowsAre, bool kRefined = false>
 struct Mask {
+  static_assert(!kRefined || (R == 1 && kRowsAre == RowsAre::kKeys), "rest_band and rest_block are zero blocks");
   static constexpr int kTokens = Columns<R>::kTokens;
   // Blocks of distinct tokens. With more than one rank, rows and columns go through them again and again.
   static constexpr uint32_t kPeriod = kTokens < 16 ? 1 : kTokens / 16;
@@ -137,6 +140,9 @@ struct Mask {
   static constexpr bool is_zero(uint32_t band, uint32_t block) {
     return kRowsAre == RowsAre::kQueries ? block % kPeriod > band % kPeriod : block % kPeriod < band % kPeriod;
   }
+
+  static constexpr int rest_band(int diagonal) { return 2 + diagonal / 2; }
+  static constexpr int rest_block(int diagonal) { return diagonal % 2; }
 
   // Whether a thread's element k of a block can have the same token in its row and its column.
   static constexpr bool may_be_same(int k) { return kTokens == 8 || k / 4 == Columns<R>::half(k); }
@@ -179,6 +185,10 @@ struct Mask {
         for (int k = 0; k < 8; ++k) masked[k] = products[8 * block + k] * mask[k];
         const Fragment stored = Fragment::of<T>(masked);
         to.store(block, stored, at);
+        if (kRefined && block == at.warp) {
+          const Fragment rest = Fragment::of<T>(0, [&](int k) { return masked[k] - stored.get<T>(k); });
+          to.store(rest_band(block), rest_block(block), rest, at);
+        }
 #pragma unroll
         for (int k = 0; k < 8; k += 2) {
           if (!may_be_same(k)) continue;

@@ -139,7 +139,8 @@ class Gradient {
   __device__ __forceinline__ void fill_record(int step) const {
     if (step == heads_) return;
     const Record<R>& record = *work_.records[step];
-    shared_.v(at_).fill({p_.in.v, work_.v[step], at_}, work_.at_step(step), at_);
+    shared_.v(at_).fill({p_.in.v, work_.v[step], at_, p_.shape.headdim - kChannels * work_.slice}, work_.at_step(step),
+                        at_);
     copy_async<32>(shared_.mimo_v.parts[at_.warp], work_.weights[step]->mimo_v.parts[at_.warp], at_.lane);
     copy_async<kThreads>(shared_.dy, record.dy, at_.thread);
     copy_async<kThreads>(shared_.states, record.states[work_.panel], at_.thread);

@@ -27,6 +27,8 @@ struct SweepParams : SweepJob {
   uint32_t prefetch_mask;  // so many other heads share in calling q and k into L2
   Arranged arranged;
   bool stages_y;       // `out` takes Y in float32, for the gate kernel
+  float* norm_sums;    // by record: how the slices of a head share the sums of its norm in the replay
+  bool finds_norms;    // this replay only writes those
   bool from_snapshot;  // the initial angle and key are indexed by sequence, and not by slot
 };
 
@@ -39,7 +41,13 @@ struct Kernel {
   int shared_bytes;
 };
 
-// Calls a lambda that has the rank as its template parameter.
+// Kernels are compiled for the padded rank R. The ranks that a call lacks are zero.
+template <int R>
+constexpr bool has_rank(const Shape& shape, int rank) {
+  return R <= 2 || rank <= R / 2 || rank < shape.rank;
+}
+
+// Calls a lambda that has the padded rank as its template parameter.
 template <class Visit>
 Kernel with_rank(int rank, Visit visit) {
   return rank == 1   ? visit.template operator()<1>()

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "mamba3/fragments/clock.cuh"
+#include "mamba3/fragments/kernels.h"
 
 namespace mamba3::fragments {
 
@@ -81,23 +82,38 @@ class KeyCopier {
  public:
   __device__ __forceinline__ KeyCopier(const Rows& rows, const Shape& shape, const Options& options, int row, int group,
                                        const Place& at)
-      : rows_(rows), panel_bytes_(sizeof(uint16_t) * (options.interleaved ? kColumns : kBlockAngles)) {
+      : KeyCopier(rows, shape, options, first_of(rows, shape, options, row, group, at), at) {}
+
+  __device__ __forceinline__ KeyCopier(const Rows& rows, const Shape& shape, const Options& options, const char* first,
+                                       const Place& at)
+      : rows_(rows),
+        shape_(shape),
+        panel_bytes_(sizeof(uint16_t) * (options.interleaved ? kColumns : kBlockAngles)),
+        first_(first),
+        pairs_(shape.d_state / 2 - (options.interleaved ? at.thread % 8 * 4 : at.thread % 4 * 8)) {}
+
+  // Where the thread's first vector lies, in the first panel of a row's first tile.
+  static __device__ __forceinline__ const char* first_of(const Rows& rows, const Shape& shape, const Options& options,
+                                                         int row, int group, const Place& at) {
     const uint32_t vector = at.thread % 8, own = at.thread / 8;
-    const int column = options.interleaved ? 8 * vector : vector % 4 * 8 + vector / 4 * shape.d_state / 2;
-    first_ = reinterpret_cast<const char*>(rows.at<uint16_t>(row, own % kTokens, own / kTokens, group) + column);
+    const int column =
+        options.interleaved ? 8 * vector : vector % 4 * 8 + vector / 4 * whole_vectors(shape.d_state / 2);
+    return reinterpret_cast<const char*>(rows.at<uint16_t>(row, own % kTokens, own / kTokens, group) + column);
   }
 
-  // Starts the copies. Tokens past the end may be of the next sequence, NaNs and all, and become zero.
+  // Starts the copies. Tokens past the end may be of the next sequence, NaNs and all, and become zero. So do the
+  // columns and the ranks of padding.
   __device__ __forceinline__ void fill(KeyTile& to, int panel, const Stretch& tile, const Place& at) const {
     const uint32_t own = at.thread / 8;
-    const int remaining = tile.remaining - own % kTokens;
+    const int remaining = kBlockAngles * panel < pairs_ ? tile.remaining - own % kTokens : 0;
     const char* first = ptx::displace(first_ + panel * panel_bytes_, tile.token, 2 * rows_.stride[1]);
     char* place = to.bytes + KeyTile::offset(own, at.thread % 8 * 16);
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       const int token = 16 * block % kTokens, rank = 16 * block / kTokens;
       const char* from = first + (token * rows_.stride[1] + rank * rows_.stride[2]) * sizeof(uint16_t);
-      ptx::copy_async_or_zero<16>(place + block * KeyTile::kBlockBytes, from, token < remaining);
+      const bool exists = token < remaining && has_rank<R>(shape_, rank + own % 16 / kTokens);
+      ptx::copy_async_or_zero<16>(place + block * KeyTile::kBlockBytes, from, exists);
     }
   }
 
@@ -105,8 +121,10 @@ class KeyCopier {
   static constexpr int kTokens = Columns<R>::kTokens;
 
   const Rows& rows_;
+  const Shape& shape_;
   const uint32_t panel_bytes_;
-  const char* first_;
+  const char* const first_;
+  const int pairs_;  // from the thread's first one to the end of N
 };
 
 }  // namespace mamba3::fragments

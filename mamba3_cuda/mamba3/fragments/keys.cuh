@@ -10,11 +10,11 @@ namespace mamba3::fragments {
 
 enum Side { kQuerySide, kKeySide };
 
-// The pair that a thread has in a panel, and the columns of N that its two rows are.
+// The pair that a thread has in a panel, and the columns of N that its two rows are. Those of padding come after N.
 constexpr int angle_of(int panel, uint32_t thread) { return kBlockAngles * panel + thread / 4; }
 
 __device__ __forceinline__ int column_of(const Shape& shape, const Options& options, int angle, int half) {
-  const int2 columns = pair_columns(angle, shape.d_state, options.interleaved);
+  const int2 columns = pair_columns(angle, shape.d_state, options.interleaved || 2 * angle >= shape.d_state);
   return half ? columns.y : columns.x;
 }
 

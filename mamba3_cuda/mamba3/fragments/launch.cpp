@@ -28,8 +28,8 @@ cudaError_t launch_preparation(SweepJob& job, const Staging& staging, cudaStream
 
 template <Pass kPass>
 Kernel sweep_kernel_of(const Shape& shape) {
-  return shape.dtype == DType::kBFloat16 ? sweep_kernel_of_rank<DType::kBFloat16, kPass>(shape.rank)
-                                         : sweep_kernel_of_rank<DType::kFloat16, kPass>(shape.rank);
+  return shape.dtype == DType::kBFloat16 ? sweep_kernel_of_rank<DType::kBFloat16, kPass>(padded_rank(shape))
+                                         : sweep_kernel_of_rank<DType::kFloat16, kPass>(padded_rank(shape));
 }
 
 cudaError_t launch_sweep(Pass pass, const SweepJob& job, const Staging& staging, cudaStream_t stream) {
@@ -45,13 +45,20 @@ cudaError_t launch_sweep(Pass pass, const SweepJob& job, const Staging& staging,
                         : pass == Pass::kReplay ? sweep_kernel_of<Pass::kReplay>(shape)
                                                 : sweep_kernel_of<Pass::kAdjoint>(shape);
   const Grid grid{.threads = kThreads, .shared_bytes = kernel.shared_bytes};
-  MAMBA3_TRY(launch_stages(pass, kernel.function, grid, p, shape.d_state, stream));
-  return p.stages_y ? portable::launch_gate(pass, job, staging, /*is_aligned=*/true, stream) : cudaSuccess;
+  p.norm_sums = staging.norm_sums;
+  if (pass == Pass::kReplay && p.norm_sums) {
+    SweepParams first = p;
+    first.finds_norms = true, first.records.with_states = false;
+    MAMBA3_TRY(launch_stages(pass, kernel.function, grid, first, padded_columns(shape), stream));
+  }
+  MAMBA3_TRY(launch_stages(pass, kernel.function, grid, p, padded_columns(shape), stream));
+  return p.stages_y ? portable::launch_gate(pass, job, staging, shape.headdim % 4 == 0, stream) : cudaSuccess;
 }
 
 cudaError_t launch_gradient(const BackwardContext& c, cudaStream_t stream) {
-  const Kernel kernel = c.shape.dtype == DType::kBFloat16 ? gradient_kernel_of_rank<DType::kBFloat16>(c.shape.rank)
-                                                          : gradient_kernel_of_rank<DType::kFloat16>(c.shape.rank);
+  const int rank = padded_rank(c.shape);
+  const Kernel kernel = c.shape.dtype == DType::kBFloat16 ? gradient_kernel_of_rank<DType::kBFloat16>(rank)
+                                                          : gradient_kernel_of_rank<DType::kFloat16>(rank);
   const Grid grid{c.schedule.tiles * c.chunks * c.schedule.layers, kThreads, kernel.shared_bytes};
   return launch(kernel.function, grid, GradientParams{c, Sizes::of(c.shape, c.buffers.records)}, stream);
 }

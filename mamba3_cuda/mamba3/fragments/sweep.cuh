@@ -23,6 +23,7 @@
 #include "mamba3/fragments/sweep_boundary.cuh"
 #include "mamba3/fragments/sweep_endings.cuh"
 #include "mamba3/fragments/sweep_keys.cuh"
+#include "mamba3/fragments/sweep_replay.cuh"
 
 namespace mamba3::fragments {
 
@@ -74,8 +75,10 @@ class Sweep {
   static constexpr Side kReaders = kBackwards ? kKeySide : kQuerySide, kWriters = kBackwards ? kQuerySide : kKeySide;
   static constexpr int kBatch = clock_teams(kTokens);
   using TileClock = Clock<T, kTokens>;
-  using Boundary = SweepBoundary<T, R, kBackwards>;
-  using ScoreMask = Mask<R, kBackwards ? RowsAre::kQueries : RowsAre::kKeys>;  // its rows are the writers
+  using Boundary = SweepBoundary<T, R, kPass>;
+  // The nearest tokens' scores are the largest. On a trained SISO layer, their second 16 bits take 2% off y's error.
+  static constexpr bool kRefined = R == 1 && kPass == Pass::kForward;
+  using ScoreMask = Mask<R, kBackwards ? RowsAre::kQueries : RowsAre::kKeys, kRefined>;  // its rows are the writers
 
   // V' or dY', indexed like an accumulator.
   struct ProjectedValues {
@@ -139,7 +142,7 @@ class Sweep {
         prefetch_lines<sizeof(shared_.phases)>(&recorded_phase(p_.records, course_.record_number(kLookahead), 0), at_);
       }
     } else {
-      const ChannelCursor v(p_.in.v, shared_.starts.v, at_);
+      const ChannelCursor v = shared_.cursor(p_.in.v, shared_.starts.v, at_);
       shared_.v[at_.warp].fill(v, course_.tile(ahead), at_);
       v.prefetch<kTokens>(course_.tile(kLookahead), at_);
     }
@@ -233,6 +236,10 @@ class Sweep {
     for (int i = 0; i < 32; ++i) y[i] = fmaf(y[i], from_state[i], skip[i] * values[i]);
 #pragma unroll
     for (int band = 0; band < kBlocks; ++band) {
+      if constexpr (kRefined) {
+        multiply<T>(y, band, values.rounded(band),
+                    shared_.scores.right_over_rows(ScoreMask::rest_band(band), ScoreMask::rest_block(band), at_));
+      }
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
         if (ScoreMask::is_zero(band, block)) continue;
@@ -241,8 +248,9 @@ class Sweep {
     }
     ptx::wait_for_copy_groups<2>();
     __syncwarp();
+    if (kPass != Pass::kForward) ending_.forget_addresses();
     if constexpr (kPass == Pass::kReplay) {
-      ending_.finish(y, values.v, record(), course_.tile(0));
+      ending_.finish(y, values.v, course_.record_number(0), course_.tile(0));
     } else {
       ending_.finish(y, course_.tile(0));
     }
@@ -258,28 +266,41 @@ class Sweep {
   State state_ = {};
 };
 
+// The first warp finds the next item of the block's bundle that needs any work.
+template <int R>
+__device__ __forceinline__ void take_next_work(const SweepParams& p, SweepMemory<R>& shared, Pass pass) {
+  const uint32_t lane = ptx::opaque(threadIdx.x);
+  const Work work = find_work(p, lane, Columns<R>::kTokens, pass == Pass::kAdjoint);
+  const uint32_t waiting = __ballot_sync(kAllLanes, work.task != Task::kNothing) & shared.waiting_members;
+  __syncwarp();  // all lanes have read them
+  if (lane != max(__ffs(waiting), 1) - 1) return;
+  shared.waiting_members = waiting & (waiting - 1);
+  shared.work = work;
+  shared.timelines = Timelines::of(p.in, work.sequence.row);
+  const auto start = [&](const Rows& rows) { return start_of_strand(rows, work.sequence.row, work.head, work.slice); };
+  shared.starts = {start(p.in.v), start(p.in.z), start(p.dy), start(p.out)};
+  shared.decay_sum = 0, shared.width = p.shape.headdim - kChannels * work.slice;
+}
+
 template <class T, int R, Pass kPass>
 __global__ void __launch_bounds__(kThreads, kMostResidentBlocks) sweep_kernel(const __grid_constant__ SweepParams p) {
   static_assert(sizeof(SweepMemory<R>) == sweep_shared_bytes(R) && sizeof(MemoryOf<R, kPass>) <= kMostSharedBytes);
   auto& shared = shared_memory<MemoryOf<R, kPass>>();
-  if (threadIdx.x < 32) {
-    const Work work = find_work(p, 0, Columns<R>::kTokens, kPass == Pass::kAdjoint);
-    if (threadIdx.x == 0) {
-      shared.work = work;
-      shared.timelines = Timelines::of(p.in, work.sequence.row);
-      const auto start = [&](const Rows& rows) {
-        return start_of_strand(rows, work.sequence.row, work.head, work.slice);
-      };
-      shared.starts = {start(p.in.v), start(p.in.z), start(p.dy), start(p.out)};
-      shared.decay_sum = 0;
+  if (threadIdx.x == 0) shared.waiting_members = kAllLanes;
+  __syncwarp();
+#pragma unroll 1
+  for (;;) {
+    if (threadIdx.x < kBundleSize) take_next_work(p, shared, kPass);
+    __syncthreads();
+    const Task task = Task(uniform(int(shared.work.task)));
+    if (task == Task::kZeros) write_zeros(p, shared.work, kPass);
+    if (task == Task::kScan) {
+      const Place at;
+      Sweep<T, R, kPass>(p, shared, at).run();
     }
+    if (uniform(shared.waiting_members) == 0) return;
+    __syncthreads();  // all warps are done with this work
   }
-  __syncthreads();
-  const Task task = Task(uniform(int(shared.work.task)));
-  if (task == Task::kZeros) write_zeros(p, shared.work, kPass);
-  if (task != Task::kScan) return;
-  const Place at;
-  Sweep<T, R, kPass>(p, shared, at).run();
 }
 
 template <DType kDType, Pass kPass>

@@ -9,8 +9,10 @@ namespace mamba3::fragments {
 // on.
 using State = Accumulator[kMostPanels];
 
-template <class T, int R, bool kBackwards>
+template <class T, int R, Pass kPass>
 class SweepBoundary {
+  static constexpr bool kBackwards = kPass == Pass::kAdjoint;
+
  public:
   __device__ __forceinline__ SweepBoundary(const SweepParams& p, SweepMemory<R>& shared, const Place& at)
       : p_(p), shared_(shared), at_(at) {}
@@ -26,22 +28,14 @@ class SweepBoundary {
         x[0] = four.x, x[1] = four.y, x[2] = four.z, x[3] = four.w;
       });
     }
-    for_each_quad(from_cut ? at_cut(work_.cut_before) : of(initial_.ssm, work_.state_row), state,
-                  [&](const auto* first, const auto* second, float* x) {
-                    const float2 a = load_pair(first), b = load_pair(second);
-                    x[0] = a.x, x[1] = interleaved_ ? b.x : a.y, x[4] = interleaved_ ? a.y : b.x, x[5] = b.y;
-                  });
+    read_ssm(from_cut ? at_cut(work_.cut_before) : of(initial_.ssm, work_.state_row), state);
     if (!kBackwards && resumed && uniform(work_.steps) > 0) add_previous_token(state);
   }
 
   __device__ __forceinline__ void write(State& state, const KeyLayout& layout) const {
     const bool to_cut = work_.cut_after >= 0;
     if (work_.skips_end || (!to_cut && !final_.ssm)) return;
-    for_each_quad(to_cut ? at_cut(work_.cut_after) : of(final_.ssm, work_.final_row), state,
-                  [&](auto* first, auto* second, float* x) {
-                    store_pair(first, x[0], interleaved_ ? x[4] : x[1]);
-                    store_pair(second, interleaved_ ? x[1] : x[4], x[5]);
-                  });
+    write_ssm(to_cut ? at_cut(work_.cut_after) : of(final_.ssm, work_.final_row), state);
     if (work_.summary && at_.thread == 0) p_.cuts.decay_sums[work_.at_cut(work_.cut_after)] = shared_.decay_sum;
     if (kBackwards) return;
     if (at_.thread < p_.shape.angles) write_phase(at_.thread, to_cut);
@@ -75,37 +69,104 @@ class SweepBoundary {
     }
   }
 
-  // A strand's state in memory, with N in the caller's order.
+  // A strand's state in memory, with N in the caller's order. At a cut it has its padding, as if N were that large.
   struct Stored {
     View<1> channels;
     int64_t offset;
+    int pairs, height;  // all of a channel's, and the channels from the thread's first on
+
+    __device__ __forceinline__ bool has(int channel, int pair) const { return channel < height && pair < pairs; }
   };
 
   __device__ __forceinline__ Stored at_cut(int cut) const {
-    const int N = p_.shape.d_state;
-    return {{p_.cuts.states, {N}}, (work_.at_cut(cut) * kChannels + 16 * at_.warp + at_.g) * N};
+    const int N = padded_columns(p_.shape);
+    return {{p_.cuts.states, {N}}, (work_.at_cut(cut) * kChannels + 16 * at_.warp + at_.g) * N, N / 2, kChannels};
   }
 
   __device__ __forceinline__ Stored of(const View<4>& ssm, int64_t row) const {
-    return {{ssm.data, {ssm.stride[2]}, ssm.element}, ssm.offset(row, work_.head, first_channel(work_, at_))};
+    const int channel = first_channel(work_, at_);
+    return {{ssm.data, {ssm.stride[2]}, ssm.element},
+            ssm.offset(row, work_.head, channel),
+            p_.shape.d_state / 2,
+            p_.shape.headdim - channel};
   }
 
-  // In each row of each block a thread has two rotary pairs, whose low halves are x[0] and x[1] and whose high halves
-  // are x[4] and x[5]. In memory they are two neighbours at `first` and two at `second`.
+  __device__ __forceinline__ void read_ssm(const Stored& stored, State& state) const {
+    if (stored.pairs % 2) return for_each_element(stored, state, [](const auto* from, float& x) { x = *from; });
+    with_element(stored.channels, stored.offset, [&](const auto* row) {
+      for_each_pair(stored, row, state, [](bool exists, const auto* from, float& first, float& second) {
+        const float2 pair = load_pair_if(exists, from);
+        first = pair.x, second = pair.y;
+      });
+    });
+  }
+
+  // Only a forward writes to the caller's memory, whose dtype may be another than float32.
+  __device__ __forceinline__ void write_ssm(const Stored& stored, State& state) const {
+    if (stored.pairs % 2) return for_each_element(stored, state, [](auto* to, float x) { *to = x; });
+    const auto write_to = [&](auto* row) {
+      for_each_pair(stored, row, state, [](bool exists, auto* to, float first, float second) {
+        if (exists) store_pair(to, first, second);
+      });
+    };
+    if constexpr (kPass == Pass::kForward) {
+      with_element(stored.channels, stored.offset, write_to);
+    } else {
+      write_to(static_cast<float*>(stored.channels.data) + stored.offset);
+    }
+  }
+
+  // With no branch around the load, which would keep it from overlapping the next.
+  template <class Element>
+  static __device__ __forceinline__ float2 load_pair_if(bool wanted, const Element* from) {
+    if constexpr (sizeof(Element) == 2) {
+      return unpack<Element>(ptx::load_global_if<uint32_t>(wanted, from));
+    } else {
+      return wanted ? load_pair(from) : float2{};
+    }
+  }
+
+  // An odd count of pairs splits the last quad, and leaves the second half of a row unaligned. That is rare, so this
+  // loop is kept small, and indexes a copy in local memory.
   template <class Visit>
-  __device__ __forceinline__ void for_each_quad(const Stored& stored, State& state, Visit visit) const {
-    const int per_pair = interleaved_ ? 2 : 1, apart = interleaved_ ? 2 : p_.shape.d_state / 2;
-    with_element(stored.channels, stored.offset + per_pair * 2 * at_.c, [&](auto* row) {
+  __device__ __forceinline__ void for_each_element(const Stored& stored, State& state, Visit visit) const {
+    float copy[32 * kMostPanels];
 #pragma unroll
-      for (int panel = 0; panel < kMostPanels; ++panel) {
-        if (panel > 0 && panel >= panels(p_.shape)) break;
-#pragma unroll
-        for (int i = 0; i < 2 * kBlocks; ++i) {
-          auto* first = row + i % 2 * 8 * stored.channels.stride[0] + per_pair * (kBlockAngles * panel + i / 2 * 8);
-          visit(first, first + apart, state[panel] + i / 2 * 8 + i % 2 * 2);
-        }
+    for (int i = 0; i < 32 * kMostPanels; ++i) copy[i] = state[i / 32][i % 32];
+    with_element(stored.channels, stored.offset, [&](auto* row) {
+#pragma unroll 1
+      for (int i = 0; i < 32 * panels(p_.shape); ++i) {
+        const int channel = i / 2 % 2 * 8, pair = i / 8 * 8 + 2 * at_.c + i % 2;
+        if (!stored.has(channel, pair)) continue;
+        visit(row + channel * stored.channels.stride[0] + column_of(p_.shape, p_.options, pair, i / 4 % 2), copy[i]);
       }
     });
+#pragma unroll
+    for (int i = 0; i < 32 * kMostPanels; ++i) state[i / 32][i % 32] = copy[i];
+  }
+
+  // Calls visit(exists, address, first, second) for neighbours in memory. In each row of each block a thread has two
+  // rotary pairs, whose low halves are x[0] and x[1] and whose high halves are x[4] and x[5].
+  template <class Element, class Visit>
+  __device__ __forceinline__ void for_each_pair(const Stored& stored, Element* row, State& state, Visit visit) const {
+    const auto for_each_quad = [&](int per_pair, auto visit_quad) {
+      Element* const rows[2] = {row + per_pair * 2 * at_.c, row + per_pair * 2 * at_.c + 8 * stored.channels.stride[0]};
+#pragma unroll
+      for (int i = 0; i < 2 * kBlocks * kMostPanels; ++i) {
+        if (i == 2 * kBlocks && stored.pairs <= kBlockAngles) break;
+        const bool exists = stored.has(i % 2 * 8, i / 2 * 8 + 2 * at_.c);
+        visit_quad(exists, rows[i % 2], per_pair * (i / 2 * 8), state[i / 8] + i / 2 % kBlocks * 8 + i % 2 * 2);
+      }
+    };
+    if (p_.options.interleaved) {
+      for_each_quad(2, [&](bool exists, Element* own, int column, float* x) {
+        visit(exists, own + column, x[0], x[4]), visit(exists, own + column + 2, x[1], x[5]);
+      });
+    } else {
+      for_each_quad(1, [&](bool exists, Element* own, int column, float* x) {
+        visit(exists, own + column, x[0], x[1]), visit(exists, own + stored.pairs + column, x[4], x[5]);
+      });
+    }
   }
 
   // Which column of N a row of the keys is, counting through the panels.
@@ -120,16 +181,19 @@ class SweepBoundary {
   // The trapezoid's other half, which the token before the sequence still owes: S += (1 - sigmoid(trap_0)) dt_0 v k'.
   __device__ __forceinline__ void add_previous_token(State& state) const {
     const Sequence& sequence = work_.sequence;
-    const bool has_column = at_.thread < p_.shape.d_state;
+    const bool has_column = column_at(at_.thread) < p_.shape.d_state;
 #pragma unroll
     for (int r = 0; r < R; ++r) {
-      shared_.previous_key[r][at_.thread] =
-          has_column ? load<T>(initial_.k, small_row(), r, work_.head, column_at(at_.thread)) : 0;
+      shared_.previous_key[r][at_.thread] = has_column && has_rank<R>(p_.shape, r)
+                                                ? load<T>(initial_.k, small_row(), r, work_.head, column_at(at_.thread))
+                                                : 0;
     }
     const float rest = sigmoid(-load<T>(p_.in.trap, sequence.row, work_.head, sequence.begin)) *
                        load<T>(p_.in.dt, sequence.row, work_.head, sequence.begin);
-    const float v[2] = {rest * load<T>(initial_.v, work_.state_row, work_.head, first_channel(work_, at_)),
-                        rest * load<T>(initial_.v, work_.state_row, work_.head, first_channel(work_, at_) + 8)};
+    const auto owed = [&](int channel) {
+      return channel < p_.shape.headdim ? rest * load<T>(initial_.v, work_.state_row, work_.head, channel) : 0;
+    };
+    const float v[2] = {owed(first_channel(work_, at_)), owed(first_channel(work_, at_) + 8)};
     __syncthreads();
 #pragma unroll 1
     for (int r = 0; r < R; ++r) {
@@ -170,7 +234,7 @@ class SweepBoundary {
   __device__ __forceinline__ void write_last_token(const KeyLayout& layout) const {
     const Sequence& sequence = work_.sequence;
     const int thread = at_.thread, channel = kChannels * work_.slice + thread;
-    if (thread < kChannels) {
+    if (thread < kChannels && channel < p_.shape.headdim) {
       float value = 0;
       if (work_.steps > 0) {
         value = *p_.in.v.at<T>(sequence.row, sequence.end - 1, 0, work_.head, channel);
@@ -179,9 +243,9 @@ class SweepBoundary {
       }
       store<T>(value, final_.v, work_.final_row, work_.head, channel);
     }
-    if (work_.slice > 0 || thread >= p_.shape.d_state) return;
+    if (work_.slice > 0 || column_at(thread) >= p_.shape.d_state) return;
 #pragma unroll 1
-    for (int r = 0; r < R; ++r) {
+    for (int r = 0; r < p_.shape.rank; ++r) {
       float key = 0;
       if (work_.steps > 0) {
         const int last = r * Columns<R>::kTokens + (sequence.length() - 1) % Columns<R>::kTokens;
@@ -198,7 +262,6 @@ class SweepBoundary {
   const Place& at_;
   const StateViews &initial_ = p_.boundary.initial, &final_ = p_.boundary.final;
   const Work& work_ = shared_.work;
-  const bool interleaved_ = p_.options.interleaved;
 };
 
 }  // namespace mamba3::fragments

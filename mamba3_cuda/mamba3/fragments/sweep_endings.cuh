@@ -1,5 +1,5 @@
 // What each pass makes of a tile's result. `fill` starts the copies that `finish` will read a tile later, and `close`
-// comes after the last tile.
+// comes after the last tile. The replay's is in sweep_replay.cuh.
 #pragma once
 
 #include "mamba3/fragments/record.cuh"
@@ -13,6 +13,11 @@ class EndingBase {
   __device__ __forceinline__ EndingBase(const SweepParams& p, MemoryOf<R, kPass>& shared, const Place& at)
       : p_(p), shared_(shared), at_(at) {}
 
+  // ptxas would work out the ending's addresses ahead of the loop, and then spill them.
+  __device__ __forceinline__ void forget_addresses() {
+    at_.thread = kept(at_.thread), at_.lane = at_.thread % 32, at_.g = at_.lane / 4, at_.c = at_.lane % 4;
+  }
+
  protected:
   using C = Columns<R>;
 
@@ -20,13 +25,20 @@ class EndingBase {
 
   __device__ __forceinline__ void fill_band(TokenBand<R>& to, const Rows& rows, char* start, const Stretch& tile,
                                             const Stretch& later) const {
-    const ChannelCursor from(rows, start, at_);
+    const ChannelCursor from = shared_.cursor(rows, start, at_);
     to.fill(from, tile, at_);
     from.prefetch<C::kTokens>(later, at_);
   }
 
   __device__ __forceinline__ void write_rank(const float* x, const Stretch& tile, int rank = 0) const {
-    band().template write<T>(x, {p_.out, shared_.starts.out, at_}, tile, at_, rank);
+    band().template write<T>(x, shared_.cursor(p_.out, shared_.starts.out, at_), tile, at_, rank);
+  }
+
+  __device__ __forceinline__ float channel_mean(float sum) const { return __fdividef(sum, p_.shape.headdim); }
+
+  // The columns past the end may be all zero.
+  __device__ __forceinline__ float norm_factor(float squares) const {
+    return rsqrtf(channel_mean(squares) + fmaxf(p_.options.norm_eps, 1e-30f));
   }
 
   // Writes the sum over ranks of x times `factors`.
@@ -40,20 +52,22 @@ class EndingBase {
     write_rank(folded, tile);
   }
 
-  // Adds up a gradient over the lanes that share its channels, and stores it as this block's part.
-  template <int kRanks>
-  __device__ __forceinline__ void write_sums(const View<4>& view, const float (&sums)[kRanks][2]) const {
-    if (!view) return;
-#pragma unroll
-    for (int i = 0; i < 2 * kRanks; ++i) {
-      const float sum = row_sum(sums[i / 2][i % 2]);
-      if (at_.c == 0) *view.at<float>(work_.place, work_.head, i / 2, first_channel(work_, at_) + i % 2 * 8) = sum;
-    }
+  // The four lanes that share two channels add up four gradients of them, and lane c keeps sum c. So a sum over the
+  // tiles takes a quarter of the registers.
+  __device__ __forceinline__ float share_of(float (&sums)[4]) const {
+    reduce_scatter<4, 2, 1>(sums, at_.lane);
+    return sums[0];
+  }
+
+  // Adds to this block's part of a gradient of the lane's channel: the first of its two if c is even.
+  __device__ __forceinline__ void write_sum(const View<4>& view, int rank, float sum) const {
+    if (!view || rank >= p_.shape.rank) return;
+    *view.at<float>(work_.place, work_.head, rank, first_channel(work_, at_) + at_.c % 2 * 8) += sum;
   }
 
   const SweepParams& p_;
   MemoryOf<R, kPass>& shared_;
-  const Place& at_;
+  Place at_;
   const Work& work_ = shared_.work;
 };
 
@@ -92,7 +106,9 @@ class Ending<T, R, Pass::kForward> : public EndingBase<T, R, Pass::kForward> {
 #pragma unroll
       for (int i = 0; i < 32; ++i) y[i] *= out[i];
 #pragma unroll
-      for (int r = 0; r < R; ++r) this->write_rank(y + r * C::kPerRank, tile, r);
+      for (int r = 0; r < R; ++r) {
+        if (has_rank<R>(p_.shape, r)) this->write_rank(y + r * C::kPerRank, tile, r);
+      }
     } else {
       this->write_folded(y, out, tile);
     }
@@ -115,8 +131,7 @@ class Ending<T, R, Pass::kForward> : public EndingBase<T, R, Pass::kForward> {
     float2 sum = {};
 #pragma unroll
     for (const auto& part : shared_.squares) sum.x += part[at_.lane].x, sum.y += part[at_.lane].y;
-    const float eps = fmaxf(p_.options.norm_eps, 1e-30f);  // the columns past the end may be all zero
-    const float factors[2] = {rsqrtf(sum.x / kChannels + eps), rsqrtf(sum.y / kChannels + eps)};
+    const float factors[2] = {this->norm_factor(sum.x), this->norm_factor(sum.y)};
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const float factor = __shfl_sync(kAllLanes, factors[i % 2], i / 2 * 4 + at_.c);
@@ -124,7 +139,7 @@ class Ending<T, R, Pass::kForward> : public EndingBase<T, R, Pass::kForward> {
     }
   }
 
-  // A norm over two slices is the gate kernel's.
+  // A norm over several slices is the gate kernel's.
   __device__ __forceinline__ void stage(const Accumulator& y, const Stretch& tile) const {
     const int first_token = 2 * ptx::opaque(at_.c);  // or the loop would keep these addresses in registers
     float* first =
@@ -133,75 +148,10 @@ class Ending<T, R, Pass::kForward> : public EndingBase<T, R, Pass::kForward> {
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
       const int token = token_of(C::own(i), 0);
-      float* to = first + (token * R + C::rank(i)) * rank_pitch + 8 * C::half(i);
-      ptx::store_global_if(token < tile.remaining - first_token, to, y[i]);
+      float* to = first + (token * p_.shape.rank + C::rank(i)) * rank_pitch + 8 * C::half(i);
+      ptx::store_global_if(token < tile.remaining - first_token && has_rank<R>(p_.shape, C::rank(i)), to, y[i]);
     }
   }
-};
-
-// From dy back through the projection and the gate, to dz and dY.
-template <class T, int R>
-class Ending<T, R, Pass::kReplay> : public EndingBase<T, R, Pass::kReplay> {
-  using Base = EndingBase<T, R, Pass::kReplay>;
-  using Base::at_, Base::band, Base::p_, Base::shared_, typename Base::C;
-
- public:
-  using Base::Base;
-
-  __device__ __forceinline__ void fill(const Stretch& tile, const Stretch& later) const {
-    if (p_.in.z) this->fill_band(band(), p_.in.z, shared_.starts.z, tile, later);
-    this->fill_band(shared_.dy[0][at_.warp], p_.dy, shared_.starts.dy, tile, later);
-#pragma unroll 1
-    for (int r = 1; r < R && p_.options.keep_ranks; ++r) {
-      shared_.dy[r][at_.warp].fill({p_.dy, shared_.starts.dy, at_}, tile, at_, r);
-    }
-  }
-
-  __device__ __forceinline__ void finish(Accumulator& y, const TokenValues<T, R>& v, Record<R>& record,
-                                         const Stretch& tile) {
-    p_.in.z ? differentiate<true>(y, v, record, tile) : differentiate<false>(y, v, record, tile);
-  }
-
-  __device__ __forceinline__ void close() const {
-    this->write_sums(p_.sums.mimo_z, dmimo_z_);
-    this->write_sums(p_.sums.out, dout_);
-    this->write_sums(p_.sums.skip, dskip_);
-  }
-
- private:
-  template <bool kGated>
-  __device__ __forceinline__ void differentiate(Accumulator& y, const TokenValues<T, R>& v, Record<R>& record,
-                                                const Stretch& tile) {
-    const RowFactors<R> mimo_z = shared_.weights.mimo_z.own(at_), out = shared_.weights.out.own(at_);
-    TokenValues<T, R> z, dy;
-    if constexpr (kGated) z = band().template read<T>(at_);
-    float dz[C::kPerRank], along_v[R][2] = {};
-#pragma unroll
-    for (int i = 0; i < 32; ++i) {
-      const int r = C::rank(i), h = C::half(i), own = i % C::kPerRank;
-      if (own == 0) dy = shared_.dy[p_.options.keep_ranks ? r : 0][at_.warp].template read<T>(at_);
-      float upstream = dy[i];
-      if constexpr (kGated) {
-        // With x = z mimo_z: silu(x) = x/2 (1 + tanh(x/2)), and its slope is 1 + (silu(x) - 1) (1 - sigmoid(x)).
-        const float half = z[i] * (0.5f * mimo_z[i]), tanh = ptx::coarse_tanh(half);
-        upstream *= fmaf(half, tanh, half);
-        const float dx = y[i] * fmaf(upstream - dy[i], fmaf(tanh, -0.5f, 0.5f), dy[i]);
-        dz[own] = r == 0 ? dx * (out[i] * mimo_z[i]) : fmaf(dx, out[i] * mimo_z[i], dz[own]);
-        dmimo_z_[r][h] = fmaf(dx, z[i], dmimo_z_[r][h]);
-      }
-      dout_[r][h] = fmaf(upstream, y[i], dout_[r][h]);
-      y[i] = upstream * out[i];  // now dY
-      along_v[r][h] = fmaf(y[i], v[i], along_v[r][h]);
-      if (i % 8 == 7) record.dy.store(i / 8, Fragment::of<T>(y + i - 7), at_);
-    }
-    const RowFactors<R> mimo_v = shared_.weights.mimo_v.own(at_);
-#pragma unroll
-    for (int i = 0; i < 2 * R; ++i) dskip_[0][i % 2] += along_v[i / 2][i % 2] * mimo_v.by_rank[i / 2][i % 2];
-    if (kGated && p_.out) this->write_rank(dz, tile);
-  }
-
-  float dmimo_z_[R][2] = {};  // before the factor of the output's weights
-  float dout_[R][2] = {}, dskip_[1][2] = {};
 };
 
 // dv = sum over ranks of dV mimo_v
@@ -221,29 +171,41 @@ class Ending<T, R, Pass::kAdjoint> : public EndingBase<T, R, Pass::kAdjoint> {
     if (p_.sums.mimo_v) {
       const TokenValues<T, R> v = band().template read<T>(at_);
 #pragma unroll
-      for (int i = 0; i < 32; ++i) dmimo_v_[C::rank(i)][C::half(i)] += dv[i] * v[i];
+      for (int first = 0; first < R; first += 2) {
+        float sums[4] = {};
+#pragma unroll
+        for (int i = first * C::kPerRank; i < min(32, (first + 2) * C::kPerRank); ++i) {
+          float& sum = sums[2 * (C::rank(i) - first) + C::half(i)];
+          sum = fmaf(dv[i], v[i], sum);
+        }
+        dmimo_v_[first / 2] += this->share_of(sums);
+      }
     }
     if (p_.out) this->write_folded(dv, shared_.weights.mimo_v.own(at_), tile);
   }
 
-  __device__ __forceinline__ void close() const { this->write_sums(p_.sums.mimo_v, dmimo_v_); }
+  __device__ __forceinline__ void close() const {
+#pragma unroll
+    for (int first = 0; first < R; first += 2) this->write_sum(p_.sums.mimo_v, first + at_.c / 2, dmimo_v_[first / 2]);
+  }
 
  private:
-  float dmimo_v_[R][2] = {};
+  float dmimo_v_[ceil_div(R, 2)] = {};  // the lane's shares, of two ranks each
 };
 
 // The output of tokens that are padding.
 __device__ __forceinline__ void write_zeros(const SweepParams& p, const Work& work, Pass pass) {
   const int ranks = pass == Pass::kForward && (p.stages_y || p.options.keep_ranks) ? p.shape.rank : 1;
   const int size = bytes_of(p.out.element), vectors = kChannels * size / 16;
-  if (!p.out) return;
+  const int channel = kChannels * work.slice + threadIdx.x % vectors * 16 / size;
+  if (!p.out || channel >= p.shape.headdim) return;
 #pragma unroll 1
   for (int token = work.sequence.begin + threadIdx.x / vectors; token < work.sequence.end;
        token += kThreads / vectors) {
 #pragma unroll 1
     for (int r = 0; r < ranks; ++r) {
-      const int64_t first = p.out.offset(work.sequence.row, token, r, work.head) + kChannels * work.slice;
-      reinterpret_cast<uint4*>(static_cast<char*>(p.out.data) + first * size)[threadIdx.x % vectors] = {};
+      const int64_t first = p.out.offset(work.sequence.row, token, r, work.head) + channel;
+      *reinterpret_cast<uint4*>(static_cast<char*>(p.out.data) + first * size) = {};
     }
   }
 }

@@ -16,11 +16,11 @@ class SweepKeys {
  public:
   __device__ __forceinline__ SweepKeys(const SweepParams& p, SweepMemory<R>& shared, const Tiles& course,
                                        const Place& at)
-      : p_(p),
-        shared_(shared),
-        at_(at),
-        copiers_{{p.in.q, p.shape, p.options, course.row, course.group, at},
-                 {p.in.k, p.shape, p.options, course.row, course.group, at}} {
+      : p_(p), shared_(shared), at_(at) {
+    const auto first_of = [&](const Rows& rows) {
+      return KeyCopier<R>::first_of(rows, p.shape, p.options, course.row, course.group, at);
+    };
+    shared.first_keys[at.thread] = {first_of(p.in.q), first_of(p.in.k)};
     const Fragment sorting = sorting_matrix<T>(p.options, at);
     if (at.warp == 0) shared.sorting[at.lane] = sorting;
   }
@@ -33,11 +33,13 @@ class SweepKeys {
     for (float& rate : rates_) rate = 0;  // so that the old ones need not be kept
     if (course.has(ahead)) {
       if (p_.shape.angles > 0) fetch_phases(course, ahead, 0);
+      const auto [first_q, first_k] = shared_.first_keys[at_.thread];
+      const KeyCopier<R> q(p_.in.q, p_.shape, p_.options, first_q, at_), k(p_.in.k, p_.shape, p_.options, first_k, at_);
 #pragma unroll
       for (int panel = 0; panel < kMostPanels; ++panel) {
         if (!p_.sizes.has_panel(panel)) break;
-        copiers_[kQuerySide].fill(shared_.keys[panel][kQuerySide], panel, course.tile(ahead), at_);
-        copiers_[kKeySide].fill(shared_.keys[panel][kKeySide], panel, course.tile(ahead), at_);
+        q.fill(shared_.keys[panel][kQuerySide], panel, course.tile(ahead), at_);
+        k.fill(shared_.keys[panel][kKeySide], panel, course.tile(ahead), at_);
       }
     }
     ptx::commit_copies();
@@ -49,6 +51,7 @@ class SweepKeys {
     const Stretch later = course.tile(kLookahead);
     const int row = ptx::opaque(at_.thread) / 2, column = at_.thread % 2 * kColumns;
     if (row % kTokens >= later.remaining || column >= p_.shape.d_state) return;
+    if (!has_rank<R>(p_.shape, row / kTokens)) return;
     const uint32_t group = course.group;
     ptx::prefetch(p_.in.q.at<T>(course.row, later.token + row % kTokens, row / kTokens, group) + column);
     ptx::prefetch(p_.in.k.at<T>(course.row, later.token + row % kTokens, row / kTokens, group) + column);
@@ -123,7 +126,6 @@ class SweepKeys {
   const SweepParams& p_;
   SweepMemory<R>& shared_;
   const Place& at_;
-  const KeyCopier<R> copiers_[2];  // by Side
   const KeyLayout layout_{p_.options, at_};
   // On their way from memory, for the first panel of the next tile.
   float rates_[C::kOwn], recorded_phase_ = 0;

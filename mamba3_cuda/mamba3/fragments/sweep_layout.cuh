@@ -20,9 +20,15 @@ struct SweepMemory {
   Weights<R> weights;
   Scalars<Columns<R>::kTokens> scalars[2 * clock_teams(Columns<R>::kTokens)];  // a ring, by step
   float phases[kMostPanels * kBlockAngles];                                    // in turns, at the tile's start
-  float2 squares[kWarps][32];                                                  // each warp's part of the norm
+  union {                                                                      // each warp's part of the norm
+    float2 squares[kWarps][32];
+    float4 norm_sums[kWarps][32];  // in the replay
+  };
   // These are here because registers are too few.
   Fragment sorting[32];  // by lane
+  struct alignas(16) {
+    const char *q, *k;
+  } first_keys[kThreads];  // as KeyCopier has them
   Timelines timelines;
   struct {
     char *v, *z, *dy, *out;
@@ -31,7 +37,13 @@ struct SweepMemory {
     Work work;
     char room_for_work[160];  // so that sweep_shared_bytes need not know its size
   };
-  float decay_sum;  // of a summary
+  float decay_sum;           // of a summary
+  uint32_t waiting_members;  // of the bundle, a bit for each
+  int width;                 // as in ChannelCursor
+
+  __device__ __forceinline__ ChannelCursor cursor(const Rows& rows, char* start, const Place& at) const {
+    return {rows, start, at, width};
+  }
 };
 
 // The backward's passes have dy, with up to R rows to a token, or dY.

@@ -84,8 +84,11 @@ struct alignas(16) Tile {
   } bands[kWarps];
 
   __device__ __forceinline__ void store(int block, const Fragment& fragment, const Place& at) {
+    store(at.warp, block, fragment, at);
+  }
+  __device__ __forceinline__ void store(int band, int block, const Fragment& fragment, const Place& at) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) bands[at.warp].words[block][i][at.lane] = fragment.words[i];
+    for (int i = 0; i < 4; ++i) bands[band].words[block][i][at.lane] = fragment.words[i];
   }
 
   // One block as an operand. "Over rows" is for a product that sums over this tile's rows.

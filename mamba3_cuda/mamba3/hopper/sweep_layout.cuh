@@ -1,8 +1,6 @@
 // The sizes and the shared memory of a sweep, which all its roles agree on.
 #pragma once
 
-#include <algorithm>
-
 #include "mamba3/hopper/clock.cuh"
 #include "mamba3/hopper/kernels.h"
 #include "mamba3/hopper/record.cuh"
@@ -81,7 +79,7 @@ struct Sweep {
   static_assert(sizeof(Keys) == 2 * kRows * N * sizeof(T), "the clock and the rotation reach readers from writers");
 
   // The pass's output takes the place of z, or of v. ldmatrix and stmatrix move no fewer than 16 rows.
-  using TokenTile = Tile<std::max(kTokens, 16)>;
+  using TokenTile = Tile<(kTokens < 16 ? 16 : kTokens)>;
   struct ForwardValues {
     TokenTile v;
     Tile<kRows> z_then_out;

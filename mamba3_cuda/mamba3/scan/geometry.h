@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/view.h"
-#include "mamba3/plan.h"
+#include "mamba3/shape.h"
 
 namespace mamba3::scan {
 
@@ -27,6 +27,9 @@ constexpr int panels(const Shape& shape) { return unsigned(shape.d_state + kColu
 // P and N as the workspace holds them.
 constexpr int padded_channels(const Shape& shape) { return slices(shape) * kChannels; }
 constexpr int padded_columns(const Shape& shape) { return panels(shape) * kColumns; }
+
+// The elements that a row takes, or a half of one, when it is read 16 bytes at a time.
+constexpr int whole_vectors(int elements) { return unsigned(elements + 7) / 8 * 8; }
 
 // A call without angles still has one block, of rotations by zero.
 constexpr int angle_blocks(const Shape& shape) {

@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "mamba3/plan.h"
 #include "mamba3/scan/schedule.h"
 
 namespace mamba3::scan {
@@ -39,7 +40,6 @@ struct BackwardSpec {
   int longest_run;                           // of tiles in a block of the gradient kernel; 0 if it takes one
   bool reads_strand_weights;                 // its gradient kernel does, so the opening kernel lays them out
   bool widens_under_norm;                    // bfloat16 operands would miss the bound, so it takes float32 copies
-  bool lacks_norm;                           // so such a call goes to the next path of its name
 };
 
 struct PathSpec {
@@ -52,6 +52,9 @@ struct PathSpec {
                                   const ForwardNeeds& needs);
   Staging (*take_backward_staging)(Arena& arena, const Shape& shape, const BackwardSchedule& schedule,
                                    const BackwardNeeds& needs);
+  // It moves rows 16 bytes at a time. So the binding pads to whole_vectors, with zeros, every row and, unless pairs are
+  // interleaved, each half of q and k.
+  bool moves_whole_vectors = false;
 };
 
 }  // namespace mamba3::scan

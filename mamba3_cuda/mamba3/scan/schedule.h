@@ -119,6 +119,7 @@ struct Staging {
   View<4> k;      // (n, R, H, N)
   float* rates;   // (B, S, kBlockAngles): shared angles, squashed once for all heads
   Arranged arranged;
+  float* norm_sums;  // by record, if the slices of a head must exchange them
 };
 
 // Staging::span for these heads: short enough to fill the card.

@@ -1,8 +1,6 @@
 // A sweep walks the tiles of each strand with the state in registers. This is what its implementations share.
 #pragma once
 
-#include <algorithm>
-
 #include "common/launch.h"
 #include "mamba3/api.h"
 #include "mamba3/scan/schedule.h"
@@ -55,9 +53,10 @@ cudaError_t launch_stages(Pass pass, const void* kernel, Grid grid, Params& para
   };
   if (split.relay_blocks > 0) {
     // A segment comes `leads` blocks after its predecessor, so they never share a launch.
-    const int64_t most = std::min<int64_t>(split.relay_blocks, leads);
+    const int64_t most = split.relay_blocks < leads ? split.relay_blocks : leads;
     for (int64_t first = 0; first < leads + later; first += most) {
-      MAMBA3_TRY(sweep(first, std::min(most, leads + later - first), false));
+      const int64_t left = leads + later - first;
+      MAMBA3_TRY(sweep(first, left < most ? left : most, false));
     }
     return cudaSuccess;
   }

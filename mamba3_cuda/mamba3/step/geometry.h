@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/view.h"
-#include "mamba3/plan.h"
+#include "mamba3/shape.h"
 
 namespace mamba3::step {
 
