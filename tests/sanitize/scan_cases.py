@@ -28,6 +28,8 @@ ODD_SIZES = [
     {"seqlen": 50, "nheads": 2, "rank": 3, "headdim": 33, "d_state": 18, "state": True},
     {"lengths": (30, 0, 5), "nheads": 1, "rank": 7, "headdim": 130, "d_state": 190, "num_angles": 95, "norm": True},
     {"batch": 1, "seqlen": 150, "nheads": 1, "rank": 5, "headdim": 70, "dtype": F32, "state": True},
+    {"lengths": (30, 0, 5), "nheads": 1, "rank": 5, "headdim": 132, "d_state": 74, "dtype": F16, "norm": True},
+    {"batch": 1, "seqlen": 600, "nheads": 1, "d_state": 144, "state": True},
 ]
 # These fill an H100, for squashed angles, a relay and two portions of heads. That is too much work for the
 # tools that check a block from inside.
@@ -76,7 +78,7 @@ def scan_with_bad_bounds(device, path, bounds):
 
 def scan_cases(path):
     specs = WHOLE + SPLIT
-    if path == "portable":  # which has other kernels for the sizes of hopper
+    if path == "portable":  # whose default sizes are padded
         specs += [{"headdim": HOPPER.headdim, "d_state": HOPPER.d_state, **spec} for spec in specs] + ODD_SIZES
     for spec in specs:
         yield Case(scan, {"path": path, **spec})

@@ -39,8 +39,8 @@ from support import (
 
 
 def has_norm(target):
-    """For tests that would take every option. With a norm, the fragment kernels would leave the backward to others."""
-    return target != FRAGMENTS
+    """For tests that would take every option. In bfloat16, a backward with the norm takes the panel kernels."""
+    return target not in (FRAGMENTS, PORTABLE)
 
 
 @pytest.mark.kernels_ci
@@ -66,9 +66,7 @@ def test_more_work_than_sms(target, spec):
 @pytest.mark.parametrize("ngroups", [1, 7])
 def test_heads_taken_in_rounds(target, ngroups):
     """Each empty sequence reserves a tile, so these make the backward take its heads in uneven rounds."""
-    call = make_call(
-        target, lengths=(200, 0, 70), nheads=7, ngroups=ngroups, rank=2, norm=has_norm(target), dtype=torch.float16
-    )
+    call = make_call(target, lengths=(200, 0, 70), nheads=7, ngroups=ngroups, rank=2, norm=True, dtype=torch.float16)
     cotangents = random_cotangents(target, call, return_state=False)
     padded = {**call, "cu_seqlens": torch.cat([call["cu_seqlens"], call["cu_seqlens"][-1].expand(6000)])}
     two_states_bytes = 2 * 2 * 64 * 128

@@ -40,7 +40,7 @@ _BUNDLED = [
     # More than the listing's block has threads.
     {"lengths": (0, 2, 0, 0, 1, 0) * 400 + (200,), "nheads": 2, "d_state": 64},
 ]
-bundled_calls = cases.parametrize((HOPPER, _BUNDLED), (FRAGMENTS, _BUNDLED[-2:]))
+bundled_calls = cases.parametrize((HOPPER, _BUNDLED), (FRAGMENTS, _BUNDLED))
 
 
 @bundled_calls
@@ -53,7 +53,7 @@ def test_backward(target, spec):
     check_backward(target, make_call(target, **spec))
 
 
-@on(HOPPER)
+@on(HOPPER, FRAGMENTS)
 @siso_and_mimo
 @pytest.mark.parametrize("sequence", [13, 16, 19])
 def test_a_poisoned_sequence_changes_no_bit_of_its_bundle(target, rank, sequence):

@@ -3,7 +3,7 @@ takes their shared memory, and their count of SMs."""
 
 import pytest
 import torch
-from support import FRAGMENTS, PORTABLE, check_backward, check_forward, m3, make_call, on, peak_bytes
+from support import FRAGMENTS, PANELS, check_backward, check_forward, m3, make_call, on, peak_bytes
 
 A100, RTX_3060, RTX_4090, TINY = "8.0,108", "8.6,28", "8.9,128", "8.6,2"
 # Between them, on those cards: whole sequences, summaries, a relay, and chunks of heads.
@@ -14,7 +14,7 @@ SPECS = [
 ]
 
 
-@on(FRAGMENTS, PORTABLE)
+@on(FRAGMENTS, PANELS)
 @pytest.mark.parametrize("card", [A100, RTX_3060, RTX_4090, TINY])
 @pytest.mark.parametrize("spec", SPECS, ids=["long", "crowded", "packed"])
 def test_results_as_planned_for_another_card(monkeypatch, target, card, spec):
@@ -49,10 +49,10 @@ def plan(capability, **changes):
     return m3.dispatch("forward", **shape, dtype=torch.bfloat16, capability=capability, path="portable")
 
 
-@pytest.mark.parametrize("rank", [1, 2, 4, 8])
+@pytest.mark.parametrize("rank", range(1, 9))
 def test_two_blocks_of_the_fragment_sweep_fit_an_a100(rank):
     assert 2 * (plan((8, 0), mimo_rank=rank).shared_bytes + 1024) <= 164 * 1024
-    assert plan((8, 0), mimo_rank=rank).shared_bytes < plan((8, 0), mimo_rank=rank, headdim=48).shared_bytes
+    assert plan((8, 0), mimo_rank=rank).shared_bytes < plan((8, 0), mimo_rank=rank, d_state=130).shared_bytes
 
 
 def test_a_card_with_room_for_two_blocks_gets_more_segments():

@@ -32,7 +32,19 @@ from .evaluation import (
 )
 from .package import PROJECT, TESTS, VARIANT, m3
 from .scan import cancelled_gradients, check_backward, check_forward
-from .targets import CPU, CUDA_TORCH, FRAGMENTS, HOPPER, KERNELS, PORTABLE, PORTABLE_FLOAT32, Target, on, siso_and_mimo
+from .targets import (
+    CPU,
+    CUDA_TORCH,
+    FRAGMENTS,
+    HOPPER,
+    KERNELS,
+    PANELS,
+    PORTABLE,
+    PORTABLE_FLOAT32,
+    Target,
+    on,
+    siso_and_mimo,
+)
 
 __all__ = [
     "BOUNDS",
@@ -43,6 +55,7 @@ __all__ = [
     "KERNELS",
     "MAX_REFERENCE_TOKENS",
     "OPTIONAL_TENSORS",
+    "PANELS",
     "PORTABLE",
     "PORTABLE_FLOAT32",
     "PROJECT",

@@ -8,7 +8,7 @@ import torch
 from torch import bfloat16, float16, float32, float64
 
 from .calls import OPTIONAL_TENSORS, TOKEN_AXIS, make_call, map_tensors, tensors_of, tokens
-from .targets import CPU, CUDA_TORCH, FRAGMENTS, HOPPER, PORTABLE, PORTABLE_FLOAT32
+from .targets import CPU, CUDA_TORCH, FRAGMENTS, HOPPER, PANELS, PORTABLE, PORTABLE_FLOAT32
 
 RAGGED = (0, 1, 70, 0, 0, 64, 2, 17, 1, 129, 0)
 
@@ -140,6 +140,7 @@ short_calls = parametrize(
     (HOPPER, [*_common(HOPPER), *_dtypes(float16), *_whole_tile_instances(), {"chunk_size": 7}]),
     (FRAGMENTS, [*_common(FRAGMENTS), *_dtypes(float16), *_whole_tile_instances(), *_instances_without_norm()]),
     (PORTABLE, [*_common(PORTABLE), *_dtypes(float16), *_portable_sizes(bfloat16), {"chunk_size": 7}]),
+    (PANELS, [*_lengths(), *_packed(), *_options(), *_dtypes(float16)]),
     (PORTABLE_FLOAT32, [*_lengths(), *_packed(), *_portable_sizes(float32), {"squash_angles": False}]),
     (CUDA_TORCH, [{"state": True}, {"dtype": bfloat16, "rank": 3}, {"dtype": float64, "lengths": RAGGED}]),
 )
@@ -175,6 +176,7 @@ long_calls = parametrize(
     (HOPPER, [*_LONG, *_LONG_INSTANCES, *_a_few_too_many(3), *_a_few_too_many(3, nheads=60), _HALF_A_WAVE]),
     (FRAGMENTS, [*_LONG, *_LONG_INSTANCES, *_a_few_too_many(6), _HALF_A_WAVE]),
     (PORTABLE, [*_LONG, {**_LONG_WIDE, "dtype": float16, "decay": 0.01}, *_a_few_too_many(6), _HALF_A_WAVE]),
+    (PANELS, _LONG),
     (PORTABLE_FLOAT32, [*_LONG, {**_LONG_WIDE, "state": True, "decay": 0.01}]),
 )
 
