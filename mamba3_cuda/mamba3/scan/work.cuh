@@ -4,6 +4,7 @@
 // and after all sequences. For each strand, a block takes a bundle of items or a single one (Bundling).
 #pragma once
 
+#include "common/lanes.cuh"
 #include "mamba3/scan/sweep.h"
 #include "mamba3/scan/tiles.cuh"
 
