@@ -65,7 +65,7 @@ class Sweep {
     }
     ptx::wait_for_copies();
     if (!course_.is_summary) ending_.close();
-    Boundary(p_, shared_, at_).write(state_, keys_.layout());
+    Boundary(p_, shared_, renewed(at_)).write(state_, keys_.layout());
   }
 
  private:
@@ -248,7 +248,7 @@ class Sweep {
     }
     ptx::wait_for_copy_groups<2>();
     __syncwarp();
-    if (kPass != Pass::kForward) ending_.forget_addresses();
+    if (kPass != Pass::kForward) ending_.renew_place();
     if constexpr (kPass == Pass::kReplay) {
       ending_.finish(y, values.v, course_.record_number(0), course_.tile(0));
     } else {

@@ -13,10 +13,7 @@ class EndingBase {
   __device__ __forceinline__ EndingBase(const SweepParams& p, MemoryOf<R, kPass>& shared, const Place& at)
       : p_(p), shared_(shared), at_(at) {}
 
-  // ptxas would work out the ending's addresses ahead of the loop, and then spill them.
-  __device__ __forceinline__ void forget_addresses() {
-    at_.thread = kept(at_.thread), at_.lane = at_.thread % 32, at_.g = at_.lane / 4, at_.c = at_.lane % 4;
-  }
+  __device__ __forceinline__ void renew_place() { at_ = renewed(at_); }
 
  protected:
   using C = Columns<R>;

@@ -106,6 +106,13 @@ class Course {
   uint32_t tile_number_;
 };
 
+// The same place, which ptxas takes for a new one. It would otherwise work out all that follows from it ahead of the
+// loop, and spill that.
+__device__ __forceinline__ Place renewed(Place at) {
+  at.thread = kept(at.thread), at.lane = at.thread % 32, at.g = at.lane / 4, at.c = at.lane % 4;
+  return at;
+}
+
 // The thread's first channel in the head. Its other one is eight further.
 __device__ __forceinline__ int first_channel(const Work& work, const Place& at) {
   return kChannels * work.slice + 16 * at.warp + at.g;

@@ -115,12 +115,12 @@ class Ending<T, R, Pass::kReplay> : public EndingBase<T, R, Pass::kReplay> {
                                                 const Stretch& tile, const Norms& norms = {}) {
     constexpr bool kNormed = kForm == Form::kNormed;
     const bool is_gated = kNormed ? bool(p_.in.z) : kForm == Form::kGated;
-    const RowFactors<R> mimo_z = shared_.weights.mimo_z.own(at_), out = shared_.weights.out.own(at_);
-    const RowFactors<R> mimo_v = shared_.weights.mimo_v.own(at_);
     TokenValues<T, R> dy, z;
     float dz[C::kPerRank], factor[2], along[2];
 #pragma unroll
     for (int r = 0; r < R; ++r) {
+      // In this loop, so that only one rank's are loaded at a time.
+      const RowFactors<R> mimo_z = shared_.weights.mimo_z.own(at_), out = shared_.weights.out.own(at_);
       float dweights[4] = {}, along_v[2] = {};
 #pragma unroll
       for (int own = 0; own < C::kPerRank; ++own) {
@@ -149,6 +149,7 @@ class Ending<T, R, Pass::kReplay> : public EndingBase<T, R, Pass::kReplay> {
         if (i % 8 == 7) record.dy.store(i / 8, Fragment::of<T>(y + i - 7), at_);
       }
       dweights_[r] += this->share_of(dweights);
+      const RowFactors<R> mimo_v = shared_.weights.mimo_v.own(at_);
 #pragma unroll
       for (int h = 0; h < 2; ++h) dskip_[h] = fmaf(along_v[h], mimo_v.by_rank[r][h], dskip_[h]);
     }
