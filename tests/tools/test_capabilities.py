@@ -51,7 +51,7 @@ def test_every_toolkit_leaves_code_for_every_card():
         ("11.0", (13, 0), "9.0+PTX", "9.0+PTX", "9.0+PTX"),
         ("12.1", (13, 0), "12.0", "12.0", "12.0"),
         ("12.1", (12, 6), "9.0+PTX", "9.0+PTX", "9.0+PTX"),
-        ("8.9 9.0 11.0", (13, 0), "8.9 9.0+PTX", "8.0 9.0+PTX", "8.9 9.0+PTX 9.0a"),
+        ("8.9 9.0 11.0", (13, 0), "8.6 9.0+PTX", "8.0 9.0+PTX", "8.6 9.0+PTX 9.0a"),
     ],
 )
 def test_a_card_gets_what_serves_it_and_the_metadata_claims_no_other(cards, toolkit, portable, step, archs):
