@@ -185,9 +185,9 @@ struct Mask {
         for (int k = 0; k < 8; ++k) masked[k] = products[8 * block + k] * mask[k];
         const Fragment stored = Fragment::of<T>(masked);
         to.store(block, stored, at);
-        if (kRefined && block == at.warp) {
-          const Fragment rest = Fragment::of<T>(0, [&](int k) { return masked[k] - stored.get<T>(k); });
-          to.store(rest_band(block), rest_block(block), rest, at);
+        if constexpr (kRefined) {
+          const auto rest = [&](int k) { return masked[k] - stored.get<T>(k); };
+          if (block == at.warp) to.store(rest_band(block), rest_block(block), Fragment::of<T>(0, rest), at);
         }
 #pragma unroll
         for (int k = 0; k < 8; k += 2) {
