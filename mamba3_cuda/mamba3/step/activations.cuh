@@ -58,7 +58,7 @@ __device__ __forceinline__ void activate_steps(const Program& p, unsigned lane) 
 // Needs a barrier on either side.
 template <class T>
 __device__ __forceinline__ void activate(const Program& p, const Place& at, const Round& round) {
-  const unsigned warps = blockDim.x / 32, warp = at.thread / 32, lane = at.thread % 32;
+  const unsigned warps = block_threads(p) / 32, warp = at.thread / 32, lane = at.thread % 32;
 #pragma unroll 1
   for (unsigned row = warp; row < round.count * p.rank; row += warps) {
     normalise_rows<T>(p, lane, row % round.count, row / round.count * p.rank_bytes);

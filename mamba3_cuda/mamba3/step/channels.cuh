@@ -154,11 +154,11 @@ class Channels {
 
  private:
   __device__ __forceinline__ bool writes(unsigned half) const {
-    return at_.row + (p_.fills_tiles ? 0 : 8 * half) < p_.headdim && at_.panel == 0;
+    return (p_.fills_warps || at_.row + (p_.fills_tiles ? 0 : 8 * half) < p_.headdim) && at_.panel == 0;
   }
 
   __device__ __forceinline__ Two read(Input input, unsigned record = 0, float absent = 0.f, unsigned token = 0) const {
-    const Landed<T> upper(p_, input, at_.row < p_.headdim ? at_.row : 0, token);
+    const Landed<T> upper(p_, input, p_.fills_warps || at_.row < p_.headdim ? at_.row : 0, token);
     return {upper.get(record, absent), upper.get(record, absent, 8)};
   }
 

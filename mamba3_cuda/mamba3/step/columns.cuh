@@ -37,7 +37,7 @@ class Column {
   // With twice as many threads as columns, the upper half takes the odd ranks.
   __device__ __forceinline__ Column(const Program& p, const Place& at) : p_(p) {
     const unsigned width = p.geometry.panels * kTileColumns;
-    rank_step = blockDim.x > width ? 2 : 1, first_rank = at.thread >= width;
+    rank_step = block_threads(p) > width ? 2 : 1, first_rank = !p.fills_warps && at.thread >= width;
     const unsigned position = at.thread - first_rank * width;
     pair = position / 2, exists = p.fills_tiles || position < p.d_state, is_upper_ = position % 2;
     index = p.options.interleaved || !exists ? position : pair + is_upper_ * (p.d_state / 2);

@@ -87,7 +87,7 @@ struct Geometry {
 
 // Offsets in shared memory: the sums, the inputs that have no ranks, and a record for each rank. A record holds the
 // rank's operands and its row of each input, so that one stride leads from any of them to the next rank's. What is new
-// for each token has `round` rows. A ring has the keys in its entries instead.
+// for each token has `round` rows. A ring has the keys in its entries, and in their place the queries in 16 bits.
 struct Layout {
   int round;
   bool has_ring;
@@ -102,7 +102,7 @@ struct Layout {
     bytes = sizeof(Sums);
     place_inputs(s, false);
     keys = bytes;
-    queries = keys + (has_ring ? 0 : round * 2 * token_columns * sizeof(float));
+    queries = keys + round * (has_ring ? Geometry(s).panels * kTileColumns * 2 : 2 * token_columns * sizeof(float));
     bytes = queries + round * token_columns * sizeof(float);
     place_inputs(s, true);
     // One vector more than whole rows of banks puts four ranks in different banks.

@@ -1,6 +1,8 @@
 // A head's ring as a block sees it: where its entries are, and what they weigh in the state after the newest of them.
 #pragma once
 
+#include <array>
+
 #include "mamba3/step/shared.cuh"
 
 namespace mamba3::step {
@@ -16,6 +18,11 @@ struct Span {
 
   __device__ __forceinline__ unsigned entry(const RingProgram& r, unsigned age) const {
     return min(newest - age, newest - age + r.layout.capacity);
+  }
+
+  // An age past the oldest gets the oldest.
+  __device__ __forceinline__ unsigned entry_within(const RingProgram& r, unsigned age) const {
+    return entry(r, min(age, count - 1));
   }
 
   __device__ __forceinline__ Span with_later(const RingProgram& r, unsigned tokens) const {
@@ -51,11 +58,11 @@ class History {
   }
 
   // They can be read after ptx::wait_for_copies and a barrier.
-  __device__ __forceinline__ void start_copies(Span span) const {
+  __device__ __forceinline__ void start_copies(const Program& p, Span span) const {
     if (!r_.is_mirrored) return;
     const unsigned first = span.entry(r_, span.count - 1) * r_.layout.entry, end = first + span.count * r_.layout.entry;
 #pragma unroll 1
-    for (unsigned i = first + threadIdx.x * kVectorBytes; i < end; i += blockDim.x * kVectorBytes) {
+    for (unsigned i = first + threadIdx.x * kVectorBytes; i < end; i += block_threads(p) * kVectorBytes) {
       const unsigned offset = min(i, i - r_.layout.entries());
       ptx::copy_async<kVectorBytes>(shared + r_.mirror + offset, stored(offset));
     }
@@ -65,12 +72,12 @@ class History {
   template <class T>
   __device__ __forceinline__ void begin(const Program& p, Slot slot, unsigned head) const {
 #pragma unroll 1
-    for (unsigned i = threadIdx.x; i < p.rank * p.d_state; i += blockDim.x) {
+    for (unsigned i = threadIdx.x; i < p.rank * p.d_state; i += block_threads(p)) {
       const unsigned rank = i / p.d_state, column = i % p.d_state;
       put(0, rank * r_.layout.key + column * sizeof(T), T(load<T>(p.pool.k, slot.index, rank, head, column)));
     }
 #pragma unroll 1
-    for (unsigned row = threadIdx.x; row < p.headdim; row += blockDim.x) {
+    for (unsigned row = threadIdx.x; row < p.headdim; row += block_threads(p)) {
       put(0, r_.layout.values + row * sizeof(T), T(load<T>(p.pool.v, slot.index, head, row)));
     }
   }
@@ -87,9 +94,10 @@ class Weights {
 
  public:
   // For a whole warp. Log decays are summed from the newest token back, so that one of -inf forgets only its past.
-  __device__ __forceinline__ Weights(const RingProgram& r, const History& history, Span span, unsigned age) {
+  __device__ __forceinline__ Weights(const RingProgram& r, const History& history, Span span, unsigned age)
+      : r_(r), history_(history), span_(span) {
     const unsigned oldest = span.count - 1;
-    const EntryScalars own = *history.at<EntryScalars>(span.entry(r, min(age, oldest)), r.layout.scalars);
+    const EntryScalars own = *history.at<EntryScalars>(span.entry_within(r, age), r.layout.scalars);
     float log_decay = __shfl_up_sync(kAllLanes, own.log_decay, 1);
     float weight = __shfl_up_sync(kAllLanes, own.previous_weight, 1);
     if (age == 0) log_decay = weight = 0.f;
@@ -101,61 +109,28 @@ class Weights {
     decay = __shfl_sync(kAllLanes, own_decay, oldest);
   }
 
-  __device__ __forceinline__ float of(unsigned age) const { return __shfl_sync(kAllLanes, own_, age); }
+  // For a whole warp. The left operand of a product: v at the thread's two rows, of the entry of this age and of the
+  // next, times their weights and the rows' shares. Entries that do not exist repeat one that does, and weigh nothing.
+  __device__ __forceinline__ void weigh(const Program& p, const Place& at, unsigned age, std::array<float, 2> shares,
+                                        float (&values)[4]) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const T* const v = history_.at<T>(span_.entry_within(r_, age + i), r_.layout.values);
+      const float weight = __shfl_sync(kAllLanes, own_, age + i);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        values[2 * i + half] = to_operand<T>(static_cast<float>(v[at.row_within(p, half)]) * weight * shares[half]);
+      }
+    }
+  }
 
   float decay;
 
  private:
+  const RingProgram& r_;
+  const History& history_;
+  const Span span_;
   float own_;
 };
-
-// Eight keys, which are the depth of one product: eight entries at rank 1, and otherwise two entries by four ranks.
-// A member of a quad has keys 2 `member` and the next. Keys that do not exist repeat one that does, and weigh nothing.
-struct KeyGroup {
-  unsigned first_age, first_rank;
-
-  __device__ __forceinline__ unsigned age(const Program& p, unsigned key) const {
-    return first_age + (p.rank == 1 ? key : key % 2);
-  }
-
-  __device__ __forceinline__ unsigned rank(const Program& p, unsigned key) const {
-    return p.rank == 1 ? 0 : first_rank + key / 2;
-  }
-
-  template <class T>
-  __device__ __forceinline__ const T* key_at(const Program& p, const RingProgram& r, const History& history, Span span,
-                                             unsigned key) const {
-    return history.at<T>(span.entry(r, min(age(p, key), span.count - 1)), min(rank(p, key), p.rank - 1) * r.layout.key);
-  }
-};
-
-// Calls `visit(group, values)`, where `values` is the weighted V of those keys, as the left operand of a product.
-// `shares_of(rank)` gives mimo_v at the thread's two rows.
-template <class T, class Shares, class Visit>
-__device__ __forceinline__ void for_each_key_group(const Program& p, const RingProgram& r, const Place& at,
-                                                   const History& history, Span span, const Weights<T>& weights,
-                                                   Shares shares_of, Visit visit) {
-#pragma unroll 1
-  for (KeyGroup group{0, 0}; group.first_rank < p.rank_groups * kGroupRanks; group.first_rank += kGroupRanks) {
-    const unsigned rank = group.rank(p, 2 * at.member);
-    auto shares = shares_of(min(rank, p.rank - 1));
-    if (rank >= p.rank) shares = {};
-#pragma unroll 1
-    for (group.first_age = 0; group.first_age < span.count; group.first_age += p.rank == 1 ? 8 : 2) {
-      float values[4];
-#pragma unroll
-      for (int key = 0; key < 2; ++key) {
-        const unsigned age = group.age(p, 2 * at.member) + key;
-        const T* const v = history.at<T>(span.entry(r, min(age, span.count - 1)), r.layout.values);
-        const float weight = weights.of(age);
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          values[2 * key + half] = to_operand<T>(static_cast<float>(v[at.row_within(p, half)]) * weight * shares[half]);
-        }
-      }
-      visit(group, values);
-    }
-  }
-}
 
 }  // namespace mamba3::step

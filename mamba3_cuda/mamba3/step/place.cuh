@@ -40,8 +40,12 @@ struct Place : Head {
   }
 };
 
+__device__ __forceinline__ unsigned block_threads(const Program& p) {
+  return p.fills_warps ? p.geometry.threads() : blockDim.x;
+}
+
 __device__ __forceinline__ bool warp_has_rows(const Program& p, const Place& at) {
-  return at.row - at.quad < p.headdim;
+  return p.fills_warps || at.row - at.quad < p.headdim;
 }
 
 // A row of the pool, or nowhere.

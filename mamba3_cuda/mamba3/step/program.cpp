@@ -117,7 +117,7 @@ Slots slots_of(const View<1>& x, int64_t rows) {
 }  // namespace
 
 Program::Program(const StepParams& p, const Device& device)
-    : geometry(p.shape, p.shape.batch * p.shape.heads <= device.sm_count),
+    : geometry(p.shape, !p.ring.window && p.shape.batch * p.shape.heads <= device.sm_count),
       heads(p.shape.heads),
       group_heads(p.shape.heads / p.shape.groups),
       headdim(p.shape.headdim),

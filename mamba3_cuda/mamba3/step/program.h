@@ -52,6 +52,7 @@ struct Program {
   unsigned prefetch_distance, prefetch_bytes, prefetch_end;
   unsigned early_blocks;     // those that may start while the grid before is running
   bool fills_tiles = false;  // known at compile time, or false
+  bool fills_warps = false;  // likewise, that every warp has rows
   bool ssm_has_vectors, stores_every_token, skip_per_channel, seed_per_sequence, is_packed;
   Options options;
   float q_eps, k_eps, least_rate;  // see Activations
@@ -84,6 +85,7 @@ struct Program {
       headdim = kUsual.headdim, d_state = kUsual.d_state;
       ssm_has_vectors = true, options.keep_ranks = false;
       geometry.panels = usual.panels, geometry.passes = usual.passes;
+      if (kHasRing) geometry.panel_warps = usual.panel_warps, fills_warps = true;
       set_layout(layout);
     }
   }

@@ -52,7 +52,7 @@ __device__ __forceinline__ void give_up(const Program& p, const Head& head, Slot
 }
 
 template <class Stored, Instance kInstance>
-constexpr int kBlocksPerSm = sizeof(Stored) == 2 && kInstance == Instance::kUsualToken ? 5 : 4;
+constexpr int kBlocksPerSm = sizeof(Stored) == 2 && kInstance == Instance::kUsualToken ? 6 : 4;
 
 template <class T, class Stored, Instance kInstance>
 __global__ __maxnreg__((registers_for(kBlocksPerSm<Stored, kInstance>))) void ring_kernel(
@@ -61,7 +61,7 @@ __global__ __maxnreg__((registers_for(kBlocksPerSm<Stored, kInstance>))) void ri
   Program p = arguments.program;
   RingProgram r = arguments.ring;
   p.assume<kInstance, true>();
-  if (kInstance != Instance::kAnySizes) r.is_mirrored = true;
+  if (kInstance != Instance::kAnySizes) r.is_mirrored = true, r.layout.key = p.d_state * sizeof(T);
   const bool is_flush = kInstance == Instance::kAnySizes && p.tokens == 0;
   const unsigned batch = r.heads.quotient(blockIdx.x), head_index = blockIdx.x - batch * p.heads;
   const Head head{batch, head_index, r.group_heads.quotient(head_index)};
@@ -76,11 +76,6 @@ __global__ __maxnreg__((registers_for(kBlocksPerSm<Stored, kInstance>))) void ri
   // The shuffles change nothing, but show the compiler that these are uniform.
   const Slot source{__shfl_sync(kAllLanes, own_slot.get(p.slots, batch).index, 0)};
   const unsigned position = __shfl_sync(kAllLanes, own_position.get(r.positions, batch).index, 0);
-  if (threadIdx.x + 1 == blockDim.x && later_batch != batch) {
-    const Slot later = later_slot.get(p.slots, later_batch);
-    prefetch_ring(p, r, later, head.head, later_position.get(r.positions, later_batch).index);
-    prefetch_head<Stored>(p, later, head.head);
-  }
   if (!source || position > kLastPosition) return give_up<T>(p, head, source);
 
   const History history(r, source, head.head);
@@ -89,7 +84,7 @@ __global__ __maxnreg__((registers_for(kBlocksPerSm<Stored, kInstance>))) void ri
   RingHeader header{0, 0};
   if (position > 0) {
     header = history.header();
-    history.start_copies(kept);
+    history.start_copies(p, kept);
   } else if (!is_flush) {
     history.begin<T>(p, source, head.head);
   }
@@ -100,6 +95,13 @@ __global__ __maxnreg__((registers_for(kBlocksPerSm<Stored, kInstance>))) void ri
                     : *p.pool.angle.at<float>(source.index, head.head, own.pair);
   };
   const float phase = first_phase();
+  // The last two warps, which have no angles to turn, keep the memory busy with a later sequence.
+  if (threadIdx.x + 64 >= block_threads(p) && later_batch != batch) {
+    const Slot later{__shfl_sync(kAllLanes, later_slot.get(p.slots, later_batch).index, 0)};
+    const unsigned its_position = __shfl_sync(kAllLanes, later_position.get(r.positions, later_batch).index, 0);
+    if (threadIdx.x + 64 == block_threads(p)) prefetch_ring(p, r, later, head.head, its_position);
+    if (threadIdx.x + 32 == block_threads(p)) prefetch_head<Stored>(p, later, head.head);
+  }
   if (position > header.end || header.folded > due || position - header.folded >= r.layout.capacity) {
     return give_up<T>(p, head, source);
   }
@@ -107,7 +109,7 @@ __global__ __maxnreg__((registers_for(kBlocksPerSm<Stored, kInstance>))) void ri
   if (is_flush || header.folded < due) {
     const Slot destination = is_flush && p.out_slots ? slot_at(p, load_index(p.out_slots, batch)) : source;
     const Span span = Span::of(r, header.folded, due);
-    if (span.count > 1) history.start_copies({span.entry(r, 1), span.count - 1});
+    if (span.count > 1) history.start_copies(p, {span.entry(r, 1), span.count - 1});
     ptx::wait_for_copies();
     __syncthreads();  // fold landed
     if (is_flush && !destination) return;

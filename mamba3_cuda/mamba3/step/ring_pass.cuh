@@ -5,11 +5,12 @@
 #include "mamba3/step/channels.cuh"
 #include "mamba3/step/columns.cuh"
 #include "mamba3/step/history.cuh"
+#include "mamba3/step/queries.cuh"
 
 namespace mamba3::step {
 
 // Puts Q in shared memory, and the rest of a token in `entry`. `token` counts within the round.
-template <class T>
+template <class T, class Stored>
 __device__ __forceinline__ void record_token(const Program& p, const RingProgram& r, const Place& at,
                                              const History& history, const Round& round, unsigned token, unsigned entry,
                                              float& phase) {
@@ -24,18 +25,17 @@ __device__ __forceinline__ void record_token(const Program& p, const RingProgram
   const Landed<T> q_bias(p, kQBias, own.index), k_bias(p, kKBias, own.index);
   unsigned key = own.first_rank * r.layout.key + own.index * sizeof(T);
   own.for_each_rank([&](unsigned record) {
-    float& query = queries_of(p, token, record)[own.index];
-    if (!own.exists) return void(query = 0.f);
+    if (!own.exists) return put_query<T, Stored>(p, token, record, own.index, 0.f);
     const float biased_q = q.get(record) + q_bias.get(record), biased_k = k.get(record) + k_bias.get(record);
-    query = to_operand<T>(own.rotated(biased_q));
+    put_query<T, Stored>(p, token, record, own.index, own.rotated(biased_q));
     history.put(entry, key, static_cast<T>(own.rotated(biased_k)));
     key += own.rank_step * r.layout.key;
   });
 
   // The first warps have had the angles, so these jobs go to the last.
-  const unsigned from_end = blockDim.x - 1 - at.thread;
+  const unsigned from_end = block_threads(p) - 1 - at.thread;
 #pragma unroll 1
-  for (unsigned row = from_end; row < p.headdim; row += blockDim.x) {
+  for (unsigned row = from_end; row < p.headdim; row += block_threads(p)) {
     history.put(entry, r.layout.values + row * sizeof(T), *Landed<T>(p, kV, row, token).elements(0));
   }
   // The padding gets copies, so that the memory is given whole lines.
@@ -46,57 +46,36 @@ __device__ __forceinline__ void record_token(const Program& p, const RingProgram
   }
 }
 
-// Each quad gives a key and a query. A thread gets its own query times the two keys that it has in a KeyGroup.
-//
-// Four columns of the query pass for two rows of the left operand, so they stay in the registers that they were loaded
-// into. One product is right in the upper row, and the other in the lower.
-template <class T>
-__device__ __forceinline__ float2 score(const Program& p, const Place& at, const T* key, const float* query) {
-  constexpr unsigned kVector = kVectorBytes / sizeof(T);
-  const unsigned first = at.panel * kTileColumns + at.member * kVector;
-  float even[4] = {}, odd[4] = {};
-#pragma unroll
-  for (unsigned column = 0; column < kTileColumns; column += 4 * kVector) {
-    const auto exists = [&](unsigned i) { return p.fills_tiles || first + column + i < p.d_state; };
-    uint4 words = {};
-    if (exists(0)) words = *reinterpret_cast<const uint4*>(key + first + column);
-    const auto pair_at = [&](unsigned i) {
-      const uint32_t all[4] = {words.x, words.y, words.z, words.w};
-      if (!exists(i)) return float2{};
-      if constexpr (sizeof(T) == 2) {
-        return unpack<T>(all[i / 2]);
-      } else {
-        return float2{__uint_as_float(all[i]), __uint_as_float(all[i + 1])};
-      }
-    };
-#pragma unroll
-    for (unsigned i = 0; i < kVector; i += 4) {
-      const float4 q = *reinterpret_cast<const float4*>(query + first + column + i);
-      const float2 left = pair_at(i), right = pair_at(i + 2);
-      multiply_add<T>(even, {q.x, q.y, q.z, q.w}, {left.x, right.x});
-      multiply_add<T>(odd, {q.x, q.y, q.z, q.w}, {left.y, right.y});
-    }
-  }
-  return {to_operand<T>(even[0] + odd[2]), to_operand<T>(even[1] + odd[3])};
-}
-
-// `raw` gets h Q for the span's newest token, as Tile::read_out lays it out. Every warp works out all the scores, which
-// leaves them where its next product wants them, and needs no barrier.
+// `raw` gets h Q for the span's newest token, as Tile::read_out lays it out. Every warp works out all the scores, eight
+// entries of one rank at a time, which leaves them where its next product wants them and needs no barrier.
 template <class T, class Stored>
-__device__ __forceinline__ void read_out(const Program& p, const RingProgram& r, const Place& at, Tile<T, Stored> tile,
-                                         const Channels<T>& channels, const History& history, Span span, unsigned token,
-                                         float (&raw)[4]) {
-  const unsigned record = channels.record_of(at.quad / 2 + at.quad % 2 * kGroupRanks);
+__device__ __forceinline__ void read_out(const Program& p, const RingProgram& r, const Place& at,
+                                         const Tile<T, Stored>& tile, const Channels<T>& channels,
+                                         const History& history, Span span, unsigned token, float (&raw)[4]) {
+  // Neighbouring quads take the same rank of the two groups. With one group they share their loads.
+  const unsigned own_rank = at.quad / 2 + at.quad % 2 * (p.rank_groups - 1) * kGroupRanks;
+  const Queries<T> queries(p, at, token, channels.record_of(own_rank));
   const Weights<T> weights(r, history, span, at.thread % 32);
-  tile.widen();
-  tile.read_out(p, at, raw, token, record);
+  queries.read_out(tile, raw);
 #pragma unroll
   for (float& x : raw) x *= weights.decay;
-  const auto shares_of = [&](unsigned rank) { return channels.value_shares(rank); };
-  for_each_key_group(p, r, at, history, span, weights, shares_of, [&](KeyGroup group, const float (&values)[4]) {
-    const T* const key = group.key_at<T>(p, r, history, span, at.quad);
-    multiply_add<T>(raw, values, score(p, at, key, queries_of(p, token, record)));
-  });
+  unsigned first_age = 0;
+#pragma unroll 1
+  do {
+    float values[4];
+    weights.weigh(p, at, first_age + 2 * at.member, {1.f, 1.f}, values);
+    const T* key = history.at<T>(span.entry_within(r, first_age + at.quad), 0);
+    unsigned rank = 0;
+#pragma unroll 1
+    do {
+      const auto shares = channels.value_shares(rank);
+      float product[4] = {};
+      multiply_add<T>(product, values, queries.score(key));
+#pragma unroll
+      for (int i = 0; i < 4; ++i) raw[i] = fmaf(product[i], shares[i / 2], raw[i]);
+      key += r.layout.key / sizeof(T);
+    } while (++rank < p.rank);
+  } while ((first_age += 8) < span.count);
 }
 
 // The first round's copies are under way. `kept` is what the ring holds before the first token, `phase` the thread's
@@ -116,7 +95,8 @@ __device__ __forceinline__ void run_ring_pass(const Program& p, const RingProgra
     channels.take_token(round);
 #pragma unroll 1
     for (unsigned token = 0; token < round.count; ++token) {
-      record_token<T>(p, r, at, history, round, token, kept.with_later(r, round.first + token + 1).newest, phase);
+      record_token<T, Stored>(p, r, at, history, round, token, kept.with_later(r, round.first + token + 1).newest,
+                              phase);
     }
     __syncthreads();  // prepared
     at = Place(p.geometry, head, pass.index);

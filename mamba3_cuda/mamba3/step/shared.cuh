@@ -24,7 +24,7 @@ __device__ __forceinline__ void start_copies(const Program& p, const Copies& cop
   const unsigned begin = round.first ? copies.token_begin : 0, end = round.first ? copies.token_end : copies.count;
   const unsigned thread = ptx::opaque(threadIdx.x), lane = thread % kCopyLanes;
 #pragma unroll 1
-  for (unsigned index = begin + thread / kCopyLanes; index < end; index += blockDim.x / kCopyLanes) {
+  for (unsigned index = begin + thread / kCopyLanes; index < end; index += block_threads(p) / kCopyLanes) {
     const Copy copy = copies.all[index];
     const char* start =
         copy.data + (copy.by_group ? at.group : at.head) * copy.head_stride + round.first * copy.token_stride;

@@ -24,7 +24,8 @@ __device__ __forceinline__ float* queries_of(const Program& p, unsigned token, u
   return reinterpret_cast<float*>(shared + p.queries + record) + token * p.token_columns;
 }
 
-template <class T, class Stored>
+// With fewer columns, Place::panel counts tiles of that width.
+template <class T, class Stored, int kColumns = kTileColumns>
 class Tile {
  public:
   // Does not wait for memory. Call `widen` before the first use.
@@ -44,6 +45,12 @@ class Tile {
 #pragma unroll
       for (int word = 0; word < kWords; ++word) h_[half * kRow + word * kPerWord] = __uint_as_float(words.all[word]);
     }
+  }
+
+  // The thread's i-th vector of a row, before `widen`.
+  __device__ __forceinline__ uint4 fetched_vector(int half, int i) const {
+    const auto word = [&](int j) { return __float_as_uint(h_[half * kRow + i * kVector + j * kPerWord]); };
+    return {word(0), word(1), word(2), word(3)};
   }
 
   __device__ __forceinline__ void widen() {
@@ -115,7 +122,7 @@ class Tile {
   }
 
  private:
-  static constexpr int kRow = kTileColumns / 4, kElements = 2 * kRow;  // of a thread
+  static constexpr int kRow = kColumns / 4, kElements = 2 * kRow;  // of a thread
   static constexpr int kPerWord = 4 / sizeof(Stored), kWords = kRow / kPerWord;
   static constexpr int kVector = kVectorBytes / sizeof(Stored);
 
@@ -127,7 +134,7 @@ class Tile {
   };
 
   static __device__ __forceinline__ unsigned first_column(const Place& at) {
-    return at.panel * kTileColumns + at.member * kVector;
+    return at.panel * kColumns + at.member * kVector;
   }
 
   // Of a thread's i-th element in a row, counted from its first.
@@ -159,7 +166,7 @@ class Tile {
         : start(upper + 8 * half * p.pool.ssm.stride[2]),
           stride(p.pool.ssm.stride[3]),
           first(first_column(at)),
-          remaining(p.fills_tiles ? kTileColumns : p.d_state - first),
+          remaining(p.fills_tiles ? kColumns : p.d_state - first),
           exists(p.fills_tiles ? warp_has_rows(p, at) : at.row + 8 * half < p.headdim) {}
 
     template <class Visit>
