@@ -171,7 +171,12 @@ def test_one_compiled_graph_serves_two_lengths(case, hopper, monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "operator"),
-    [("step", "repeat_step"), ("step_draft", "repeat_step"), ("layer_step", "repeat_layer_step")],
+    [
+        ("step", "repeat_step"),
+        ("step_draft", "repeat_step"),
+        ("step_ring", "repeat_step"),
+        ("layer_step", "repeat_layer_step"),
+    ],
 )
 def test_a_repeated_step_answers_as_the_first(case, operator, hopper):
     repeat = hopper[operator]

@@ -43,6 +43,21 @@ def draft_call():
     return {**call, "out_slots": torch.full((2, SEQLEN), -1), "out": out, "seed": torch.tensor(1)}
 
 
+def ring_call(**spec):
+    call = pool_call(rank=2, **spec)
+    return {**call, "ring": m3.allocate_ring(call["state"], 4, 16), "positions": torch.tensor([0, 0])}
+
+
+def flush_call():
+    call = ring_call()
+    return {name: call[name] for name in ("state", "ring", "slots", "positions", "mimo_v")}
+
+
+def flushed(**call):
+    m3.flush(**call)
+    return call["state"]
+
+
 def layer_call(*shape, state=None, rank=None, settings=None, **call):
     # Three heads leave in_proj's rows unaligned.
     layer = make_layer(SMALL, nheads=3, rank=rank, d_model=8, **(settings or {}))
@@ -137,6 +152,8 @@ CASES = {
     "prefill_into": Case(m3.prefill, prefill_into_call, "scan_prefill", False),
     "step": Case(m3.step, lambda: pool_call(0, seqlen=1), "portable_step", False),
     "step_draft": Case(m3.step, draft_call, "portable_step", False),
+    "step_ring": Case(m3.step, lambda: ring_call(lengths=(3, 2)), "portable_step", False),
+    "flush": Case(flushed, flush_call, "flush", False),
     "context_parallel": Case(m3.context_parallel, lambda: scan_call(rank=2, return_state=True), SCAN),
     "layer": Case(method("forward"), lambda: layer_call(2, SEQLEN, seq_idx=documents()), LAYER),
     "layer_with_state": Case(
