@@ -17,7 +17,7 @@ LOCAL = LOCAL_KERNELS='org/mamba3=$(CURDIR)/$(if $(and $(HAS_GPU),$(CUDA_VARIANT
 # Without a GPU nothing could run the CUDA variant, and it takes minutes to compile.
 RUNNABLE = $(if $(HAS_GPU),,--backend cpu)
 
-.PHONY: environment build runnable test test-built test-hub test-newer demo lint time-build release dist publish rename clean
+.PHONY: environment build runnable test test-built test-hub test-newer test-vllm demo lint time-build release dist publish rename clean
 .PHONY: sanitize sanitize-built test-as-card report
 
 build: environment
@@ -45,6 +45,12 @@ LOADER_TESTS = $(shell grep -rlE '^from kernels |^from support.kernelized |impor
 test-newer: runnable $(NEWER)/installed
 	$(IN_NEWER) -c 'import torch, transformers; assert torch.version.cuda and transformers.utils.is_kernels_available()'
 	$(IN_NEWER) -m pytest $(LOADER_TESTS) $(TEST_FLAGS)
+
+# The real engine on the CPU. Each engine imports thousands of modules, so their bytecode must be kept.
+VLLM := .cache/vllm
+test-vllm: runnable $(VLLM)/installed
+	CUDA_VISIBLE_DEVICES= LOCAL_KERNELS='org/mamba3=$(CURDIR)/$(CPU_VARIANT)' PYTHONDONTWRITEBYTECODE= \
+	  $(VLLM)/bin/python -m pytest tests/engine $(TEST_FLAGS)
 
 # A variant of its own: racecheck needs every lane to arrive at the barriers, and a report needs line numbers.
 SANITIZE_FOLDER ?= .cache/sanitize
@@ -133,4 +139,15 @@ $(NEWER)/installed: tools/requirements.txt tools/requirements-newer.txt
 	test -x $(NEWER)/bin/python || python3 -m venv $(NEWER)
 	$(NEWER)/bin/python -m pip install --disable-pip-version-check --quiet --no-compile torch==2.14.1 -r $<
 	$(NEWER)/bin/python -m pip install --disable-pip-version-check --quiet --no-compile -r tools/requirements-newer.txt
+	touch $@
+
+# It sees the packages of $(PYTHON) behind its own, torch among them. vLLM's compiled half is for CUDA, and goes.
+SITE_PACKAGES = -c 'import site; print(site.getsitepackages()[0])'
+INSTALL_IN_VLLM = $(VLLM)/bin/python -m pip install --disable-pip-version-check --quiet --no-compile --no-warn-conflicts
+$(VLLM)/installed: tools/requirements-vllm.txt $(ENVIRONMENT)
+	$(PYTHON) -m venv --clear --without-pip $(VLLM)
+	$(PYTHON) $(SITE_PACKAGES) > "$$($(VLLM)/bin/python $(SITE_PACKAGES))/borrowed.pth"
+	$(INSTALL_IN_VLLM) -r $<
+	$(INSTALL_IN_VLLM) --no-deps vllm==0.33.0 xgrammar==0.2.8 compressed-tensors==0.17.0
+	find "$$($(VLLM)/bin/python $(SITE_PACKAGES))/vllm" \( -name '*.so' -o -name vllm-rs \) -delete
 	touch $@

@@ -24,6 +24,16 @@ jobs:
           micromamba create --yes --quiet --prefix "$RUNNER_TEMP/lint" --channel conda-forge actionlint shellcheck
           PATH="$RUNNER_TEMP/lint/bin:$PATH" actionlint
 
+  vllm:
+    name: The plugin in vLLM, on the CPU
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
+        with:
+          python-version: "3.11"
+      - run: make test-vllm
+
   cuda:
     name: Compile for every card
     runs-on: ubuntu-24.04
