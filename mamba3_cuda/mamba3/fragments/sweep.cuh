@@ -123,12 +123,14 @@ class Sweep {
   // The scalars take a warp several hundred cycles, in which the others would wait. So all make some at once, for the
   // kBatch tiles from `ahead` on.
   __device__ __forceinline__ void fetch_time(TileClock& clock, int ahead) const {
-    clock.fetch(p_.in, shared_.timelines, course_.tile(ahead + clock.team(at_)), at_);
-    clock.prefetch(shared_.timelines, course_.tile(ahead + kBatch + clock.team(at_)), at_);
+    const Place at = renewed(at_);
+    clock.fetch(p_.in, shared_.timelines, course_.tile(ahead + clock.team(at)), at);
+    clock.prefetch(shared_.timelines, course_.tile(ahead + kBatch + clock.team(at)), at);
   }
 
   __device__ __forceinline__ void keep_time(const TileClock& clock, int ahead) const {
-    clock.write(clock.finish(at_), scalars(ahead + clock.team(at_)), at_);
+    const Place at = renewed(at_);
+    clock.write(clock.finish(at), scalars(ahead + clock.team(at)), at);
   }
 
   __device__ __forceinline__ void fill_values(int ahead) const {
@@ -142,9 +144,10 @@ class Sweep {
         prefetch_lines<sizeof(shared_.phases)>(&recorded_phase(p_.records, course_.record_number(kLookahead), 0), at_);
       }
     } else {
-      const ChannelCursor v = shared_.cursor(p_.in.v, shared_.starts.v, at_);
-      shared_.v[at_.warp].fill(v, course_.tile(ahead), at_);
-      v.prefetch<kTokens>(course_.tile(kLookahead), at_);
+      const Place at = kPass == Pass::kReplay ? renewed(at_) : at_;
+      const ChannelCursor v = shared_.cursor(p_.in.v, shared_.starts.v, at);
+      shared_.v[at.warp].fill(v, course_.tile(ahead), at);
+      v.prefetch<kTokens>(course_.tile(kLookahead), at);
     }
     ptx::commit_copies();
   }

@@ -22,7 +22,7 @@ class SweepBoundary {
     const bool from_cut = uniform(work_.cut_before >= 0 && !work_.summary), resumed = uniform(work_.resumed);
     if (!kBackwards && at_.thread < std::size(shared_.phases)) read_phase(at_.thread, from_cut);
     if (!from_cut && !resumed) return;
-    if (!kBackwards && from_cut && p_.split.at_checkpoints) {
+    if (kPass == Pass::kReplay && from_cut && p_.split.at_checkpoints) {
       return for_each_four(p_.cuts, work_.at_cut(work_.cut_before), state, [](const float4& from, float* x) {
         const float4 four = from;
         x[0] = four.x, x[1] = four.y, x[2] = four.z, x[3] = four.w;
@@ -91,38 +91,56 @@ class SweepBoundary {
             p_.shape.headdim - channel};
   }
 
+  // The dtype and the pairing are seen to apart from the loads and stores, whose code would otherwise be there six
+  // times.
   __device__ __forceinline__ void read_ssm(const Stored& stored, State& state) const {
     if (stored.pairs % 2) return for_each_element(stored, state, [](const auto* from, float& x) { x = *from; });
-    with_element(stored.channels, stored.offset, [&](const auto* row) {
-      for_each_pair(stored, row, state, [](bool exists, const auto* from, float& first, float& second) {
-        const float2 pair = load_pair_if(exists, from);
-        first = pair.x, second = pair.y;
+    const Element element = stored.channels.element;
+    if (element == Element::kFloat32) {
+      for_each_pair<float>(stored, state, [](bool exists, const char* from, float* x) {
+        const float2 pair = exists ? *reinterpret_cast<const float2*>(from) : float2{};
+        x[0] = pair.x, x[1] = pair.y;
       });
+    } else {
+      for_each_pair<uint16_t>(stored, state, [](bool exists, const char* from, float* x) {
+        x[0] = __uint_as_float(ptx::load_global_if<uint32_t>(exists, from));
+      });
+      element == Element::kBFloat16 ? unpack_all<bf16>(state) : unpack_all<f16>(state);
+    }
+    exchange_if_interleaved(state);
+  }
+
+  // Spoils the state. Only a forward writes to the caller's memory, whose dtype may be another than float32.
+  __device__ __forceinline__ void write_ssm(const Stored& stored, State& state) const {
+    if (stored.pairs % 2) return for_each_element(stored, state, [](auto* to, float x) { *to = x; });
+    exchange_if_interleaved(state);
+    const Element element = stored.channels.element;
+    if (kPass != Pass::kForward || element == Element::kFloat32) {
+      return for_each_pair<float>(stored, state, [](bool exists, char* to, const float* x) {
+        if (exists) *reinterpret_cast<float2*>(to) = {x[0], x[1]};
+      });
+    }
+    element == Element::kBFloat16 ? pack_all<bf16>(state) : pack_all<f16>(state);
+    for_each_pair<uint16_t>(stored, state, [](bool exists, char* to, const float* x) {
+      ptx::store_global_if(exists, reinterpret_cast<float*>(to), x[0]);
     });
   }
 
-  // Only a forward writes to the caller's memory, whose dtype may be another than float32.
-  __device__ __forceinline__ void write_ssm(const Stored& stored, State& state) const {
-    if (stored.pairs % 2) return for_each_element(stored, state, [](auto* to, float x) { *to = x; });
-    const auto write_to = [&](auto* row) {
-      for_each_pair(stored, row, state, [](bool exists, auto* to, float first, float second) {
-        if (exists) store_pair(to, first, second);
-      });
-    };
-    if constexpr (kPass == Pass::kForward) {
-      with_element(stored.channels, stored.offset, write_to);
-    } else {
-      write_to(static_cast<float*>(stored.channels.data) + stored.offset);
+  // Between two neighbours and their 16-bit pair, whose bits take the place of the first.
+  template <class Narrow>
+  static __device__ __forceinline__ void unpack_all(State& state) {
+#pragma unroll
+    for (int i = 0; i < 32 * kMostPanels; i += 2) {
+      const float2 pair = unpack<Narrow>(__float_as_uint(state[i / 32][i % 32]));
+      state[i / 32][i % 32] = pair.x, state[i / 32][i % 32 + 1] = pair.y;
     }
   }
 
-  // With no branch around the load, which would keep it from overlapping the next.
-  template <class Element>
-  static __device__ __forceinline__ float2 load_pair_if(bool wanted, const Element* from) {
-    if constexpr (sizeof(Element) == 2) {
-      return unpack<Element>(ptx::load_global_if<uint32_t>(wanted, from));
-    } else {
-      return wanted ? load_pair(from) : float2{};
+  template <class Narrow>
+  static __device__ __forceinline__ void pack_all(State& state) {
+#pragma unroll
+    for (int i = 0; i < 32 * kMostPanels; i += 2) {
+      state[i / 32][i % 32] = __uint_as_float(pack<Narrow>(state[i / 32][i % 32], state[i / 32][i % 32 + 1]));
     }
   }
 
@@ -145,27 +163,32 @@ class SweepBoundary {
     for (int i = 0; i < 32 * kMostPanels; ++i) state[i / 32][i % 32] = copy[i];
   }
 
-  // Calls visit(exists, address, first, second) for neighbours in memory. In each row of each block a thread has two
-  // rotary pairs, whose low halves are x[0] and x[1] and whose high halves are x[4] and x[5].
-  template <class Element, class Visit>
-  __device__ __forceinline__ void for_each_pair(const Stored& stored, Element* row, State& state, Visit visit) const {
-    const auto for_each_quad = [&](int per_pair, auto visit_quad) {
-      Element* const rows[2] = {row + per_pair * 2 * at_.c, row + per_pair * 2 * at_.c + 8 * stored.channels.stride[0]};
+  // In each row of each block a thread has two rotary pairs, whose low halves are x[0] and x[1] and whose high halves
+  // are x[4] and x[5]. Afterwards, each of those two is a pair of neighbours in memory.
+  __device__ __forceinline__ void exchange_if_interleaved(State& state) const {
 #pragma unroll
-      for (int i = 0; i < 2 * kBlocks * kMostPanels; ++i) {
-        if (i == 2 * kBlocks && stored.pairs <= kBlockAngles) break;
-        const bool exists = stored.has(i % 2 * 8, i / 2 * 8 + 2 * at_.c);
-        visit_quad(exists, rows[i % 2], per_pair * (i / 2 * 8), state[i / 8] + i / 2 % kBlocks * 8 + i % 2 * 2);
-      }
-    };
-    if (p_.options.interleaved) {
-      for_each_quad(2, [&](bool exists, Element* own, int column, float* x) {
-        visit(exists, own + column, x[0], x[4]), visit(exists, own + column + 2, x[1], x[5]);
-      });
-    } else {
-      for_each_quad(1, [&](bool exists, Element* own, int column, float* x) {
-        visit(exists, own + column, x[0], x[1]), visit(exists, own + stored.pairs + column, x[4], x[5]);
-      });
+    for (int i = 0; i < 2 * kBlocks * kMostPanels; ++i) {
+      float* x = quad(state, i);
+      const float low = x[1], high = x[4];
+      x[1] = p_.options.interleaved ? high : low, x[4] = p_.options.interleaved ? low : high;
+    }
+  }
+
+  static __device__ __forceinline__ float* quad(State& state, int i) {
+    return state[i / (2 * kBlocks)] + i / 2 % kBlocks * 8 + i % 2 * 2;
+  }
+
+  // Calls visit(exists, address, x) for those neighbours x[0] and x[1].
+  template <class Bits, class Visit>
+  __device__ __forceinline__ void for_each_pair(const Stored& stored, State& state, Visit visit) const {
+    const int per_pair = p_.options.interleaved ? 2 : 1, apart = p_.options.interleaved ? 2 : stored.pairs;
+    const Bits* first = static_cast<const Bits*>(stored.channels.data) + stored.offset + per_pair * 2 * at_.c;
+#pragma unroll
+    for (int i = 0; i < 4 * kBlocks * kMostPanels; ++i) {
+      const int pair = i / 4 * 8, channel = i / 2 % 2 * 8;
+      const Bits* run = first + channel * stored.channels.stride[0] + i % 2 * apart;
+      const char* address = ptx::displace(reinterpret_cast<const char*>(run), per_pair, sizeof(Bits) * pair);
+      visit(stored.has(channel, pair + 2 * at_.c), const_cast<char*>(address), quad(state, i / 2) + i % 2 * 4);
     }
   }
 

@@ -49,7 +49,8 @@ class SweepKeys {
   __device__ __forceinline__ void prefetch(const Tiles& course) const {
     if ((course.head + course.step) & p_.prefetch_mask) return;
     const Stretch later = course.tile(kLookahead);
-    const int row = ptx::opaque(at_.thread) / 2, column = at_.thread % 2 * kColumns;
+    const uint32_t thread = renewed(at_).thread;
+    const int row = thread / 2, column = thread % 2 * kColumns;
     if (row % kTokens >= later.remaining || column >= p_.shape.d_state) return;
     if (!has_rank<R>(p_.shape, row / kTokens)) return;
     const uint32_t group = course.group;
