@@ -60,8 +60,8 @@ def install(project, variant, folder):
 
 
 def in_new_process(name, *arguments):
-    """Call a function of engine_process.py, under the environment from `install`. vLLM is imported only once."""
-    context = multiprocessing.get_context("forkserver")
+    """Call a function of engine_process.py, under the environment from `install`."""
+    context = multiprocessing.get_context("forkserver" if DEVICE == "cpu" else "spawn")  # CUDA does not survive a fork
     context.set_forkserver_preload(["engine_process"])
     with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(_call, name, *arguments).result()
