@@ -182,6 +182,11 @@ def layer() -> str:
     )
 
 
+def serving() -> str:
+    rows, columns = recorded("serving"), [US, figure("apart us", "`step`, then `prefill`", "{:,.0f}")]
+    return table("Decodes + prompts x length, us", rows, by_case(rows), RANKS, columns)
+
+
 def model() -> str:
     decoding, training = recorded("model", op="generate"), recorded("model", op="train")
     columns = [figure("ms"), figure("kept GiB", "GiB kept", "{:.1f}")]
@@ -255,6 +260,7 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "cliffs": cliffs,
     "step": step,
     "layer": layer,
+    "serving": serving,
     "model": model,
     "training": training,
     "trainer": trainer,
