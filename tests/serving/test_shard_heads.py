@@ -158,6 +158,8 @@ def test_generate_captures_its_sums_over_nccl(ranks, target):
 
 
 def check_saving(folder):
+    import torch.distributed.checkpoint as distributed_checkpoint  # slow to import
+
     model = make_model(CPU, ssm_cfg={"layer": "Mamba3", "d_state": 16, "headdim": 4, "A_activation": "softplus"})
     part = sharded(model)
     with pytest.raises(ValueError, match="only this rank's heads"):
@@ -173,7 +175,10 @@ def check_saving(folder):
     assert_equal(loaded.state_dict(), whole)
     assert loaded.backbone.layers[1].mixer.A_activation == "softplus"
 
-    for weights in (whole, own):
+    with pytest.raises(distributed_checkpoint.CheckpointException, match="only one rank's heads"):
+        distributed_checkpoint.save(part.state_dict(), checkpoint_id=folder / "distributed")
+    torch.save(part.state_dict(), file := folder / f"rank{dist.get_rank()}.pt")
+    for weights in (whole, own, torch.load(file, weights_only=True)):
         other = m3.Mamba3LM(model.config, device="meta")
         m3.shard_heads(other, dist.group.WORLD)
         assert other.backbone.layers[0].mixer.dt_bias._no_weight_decay

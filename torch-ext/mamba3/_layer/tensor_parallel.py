@@ -72,8 +72,23 @@ def _warn_if_ranks_differ(layers: list[Mamba3], group: dist.ProcessGroup) -> Non
         warn("mamba3: the ranks of shard_heads hold different weights. Seed them alike, or load one checkpoint on all")
 
 
+class _ShardRecord(Tensor):
+    """Stops `torch.distributed.checkpoint`, which would take the ranks' shards for copies and keep only one."""
+
+    def __create_write_items__(self, *_: Any) -> Any:
+        raise ValueError("mamba3: this state dict has only one rank's heads; save `gather_heads(module)` instead")
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A file gets a plain tensor, which loads with `weights_only`."""
+        return self.as_subclass(Tensor).__reduce_ex__(protocol)
+
+
 def _record_shard(layer: Any, state_dict: dict[str, Any], prefix: str, metadata: Any) -> None:
-    state_dict[prefix + SHARD_KEY] = torch.tensor([layer.head_shard.rank, layer.head_shard.size], device="cpu")
+    record = torch.tensor([layer.head_shard.rank, layer.head_shard.size], device="cpu")
+    state_dict[prefix + SHARD_KEY] = record.as_subclass(_ShardRecord)
 
 
 def _load_shard(layer: Any, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
