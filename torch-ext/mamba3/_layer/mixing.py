@@ -30,7 +30,8 @@ def prepare(
         layouts = [None if x is None else (x.shape, x.dtype, x.device) for x in (*inputs, cu_seqlens)]
         signature = (*layouts, *mixer[MIXER_TENSOR_COUNT:], projected.dtype == torch.float32 and allows_tf32())
     if signature is not None and (known := _checked.get(signature)) is not None:
-        call = Call(inputs, options, known.sizes, cu_seqlens, None, *known[_FIRST_SETTING:])
+        settings: Any = known[_FIRST_SETTING:]
+        call = Call(inputs, options, known.sizes, cu_seqlens, None, *settings)
     else:
         check_mixer(projected, mixer)
         sizes = sizes_of(projected, mixer.B_bias, mixer.headdim, mixer.num_angles, cu_seqlens)
