@@ -91,7 +91,7 @@ class Gradient {
       : p_(p), shared_(shared), at_(at) {}
 
   __device__ __forceinline__ void run() {
-    if (uniform(work_.remaining) == 0) return panel_.clear_bias_sums(work_);
+    if (uniform(work_.remaining) == 0) return;  // the closing kernel adds up only the tiles that are used
     start();
     __syncwarp();  // or ptxas takes the loop for divergent
 #pragma unroll 1

@@ -1,5 +1,0 @@
-#include "mamba3/fragments/sweep.cuh"
-
-namespace mamba3::fragments {
-template Kernel sweep_kernel_of_rank<DType::kBFloat16, Pass::kAdjoint>(int);
-}

@@ -1,5 +1,0 @@
-#include "mamba3/portable/gradient.cuh"
-
-namespace mamba3::portable {
-template const void* gradient_kernel_for<DType::kFloat32>();
-}

@@ -1,5 +1,0 @@
-#include "mamba3/portable/sweep.cuh"
-
-namespace mamba3::portable {
-template const void* sweep_kernel_for<DType::kBFloat16>(const SweepParams&);
-}
