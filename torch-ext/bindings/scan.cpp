@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "bindings/card.h"
+#include "bindings/padding.h"
 #include "mamba3/fragments/spec.h"
 #include "mamba3/hopper/spec.h"
 #include "mamba3/portable/spec.h"
@@ -80,15 +81,15 @@ bool needs_padding(const scan::PathSpec& path, const Tensor& rows, int parts = 1
   return path.moves_whole_vectors && rows.sizes().back() / parts % kRowAlignment != 0;
 }
 
-// As PathSpec::moves_whole_vectors has it. After this, only a kernel can make sense of q and k.
-void pad_rows(CallTensors& call, const scan::PathSpec& path, const Options& options) {
+// As PathSpec::moves_whole_vectors has it.
+void pad_rows(CallTensors& call, const scan::PathSpec& path, const Options& options, const OnCard& card) {
   const int key_parts = options.interleaved ? 1 : 2;
   if (needs_padding(path, *call.q, key_parts)) {
-    const auto pad = [&](const Tensor& keys) { return padded_copy(keys, kRowAlignment, key_parts); };
+    const auto pad = [&](const Tensor& keys) { return padded_copy(keys, card, key_parts); };
     call.q = with_each_group(*call.q, pad), call.k = with_each_group(*call.k, pad);
   }
   for (OptionalTensor* rows : {&call.v, &call.z}) {
-    if (*rows && needs_padding(path, **rows)) *rows = padded_copy(**rows, kRowAlignment);
+    if (*rows && needs_padding(path, **rows)) *rows = padded_copy(**rows, card);
   }
 }
 
@@ -144,17 +145,17 @@ void* checkpoints_in(const OptionalTensor& room, const scan::PathSpec& path, con
 Tensor run_forward(CallTensors& call, const scan::Path& path, Options options, const Boundary& boundary,
                    const OnCard& card, const OptionalTensor& out, const OptionalTensor& checkpoints = {}) {
   const Shape s = shape_to_scan(call, false);
-  Tensor y = out                  ? *out
-             : options.keep_ranks ? empty(*call.v, {s.batch, s.seqlen, s.rank, s.heads, s.headdim})
-                                  : empty(*call.v, {s.batch, s.seqlen, s.heads, s.headdim});
+  const Tensor y = out                  ? *out
+                   : options.keep_ranks ? empty(*call.v, {s.batch, s.seqlen, s.rank, s.heads, s.headdim})
+                                        : empty(*call.v, {s.batch, s.seqlen, s.heads, s.headdim});
   options = settled(options, s);
-  pad_rows(call, path.spec, options);
+  pad_rows(call, path.spec, options, card);
   const bool takes_detour = needs_padding(path.spec, y);
-  const Tensor written = takes_detour ? padded_like(y, kRowAlignment) : y;
+  const Tensor written = takes_detour ? padded_like(y) : y;
   const ForwardParams params{s,        call.inputs(),    options,
                              boundary, rows_of(written), checkpoints_in(checkpoints, path.spec, call, card.device)};
   run_scan("forward", path, params, y, card);
-  if (takes_detour) torch::stable::copy_(y, written);
+  if (takes_detour) copy_from_padded(y, written, card);
   return y;
 }
 
@@ -211,14 +212,14 @@ void run_scan_backward(CallTensors call, const std::string& path_name, Options o
   }
   const scan::Path& path = fastest();
   options = settled(options, call.shape());
-  pad_rows(call, path.spec, options);
+  pad_rows(call, path.spec, options, card);
   const bool pads_values = needs_padding(path.spec, dy);
-  if (pads_values) dy = padded_copy(dy, kRowAlignment);
+  if (pads_values) dy = padded_copy(dy, card);
 
   std::vector<std::pair<Tensor, Tensor>> detours;  // a destination, and the tensor written in its place
   for (OptionalTensor* rows : {&gradients.v, &gradients.z}) {
     if (!*rows || (!pads_values && ((*rows)->is_contiguous() || has_aligned_rows(**rows, kRowAlignment)))) continue;
-    detours.emplace_back(**rows, pads_values ? padded_like(**rows, kRowAlignment) : compact_like(**rows));
+    detours.emplace_back(**rows, pads_values ? padded_like(**rows) : compact_like(**rows));
     *rows = detours.back().second;
   }
   const BackwardParams params{.shape = shape_to_scan(call, gradients.q || gradients.k),
@@ -231,7 +232,9 @@ void run_scan_backward(CallTensors call, const std::string& path_name, Options o
                               .dinitial = gradients.state.views(),
                               .checkpoints = checkpoints_in(checkpoints, path.spec, call, card.device)};
   run_scan("backward", path, params, dy, card);
-  for (auto& [destination, written] : detours) torch::stable::copy_(destination, written);
+  for (auto& [destination, written] : detours) {
+    pads_values ? copy_from_padded(destination, written, card) : void(torch::stable::copy_(destination, written));
+  }
 }
 
 std::vector<Tensor> scan_forward(std::vector<Tensor> tensors, int64_t present, OptionalTensor cu_seqlens,

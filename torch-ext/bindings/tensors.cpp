@@ -56,28 +56,5 @@ Tensor with_aligned_rows(const Tensor& tensor, int elements) {
   return has_aligned_rows(tensor, elements) ? tensor : compact_copy(tensor);
 }
 
-Tensor padded_like(const Tensor& rows, int elements, int parts) {
-  std::vector<int64_t> sizes = rows.sizes().vec();
-  sizes.back() = parts * ceil_div<int64_t>(sizes.back() / parts, elements) * elements;
-  Tensor room = empty(rows, sizes);
-  torch::stable::zero_(room);
-  return window(room, 0, rows.sizes().vec(), compact_strides(sizes));
-}
-
-Tensor padded_copy(const Tensor& rows, int elements, int parts) {
-  const Tensor padded = padded_like(rows, elements, parts);
-  const int64_t part = rows.sizes().back() / parts;
-  const auto by_part = [&](const Tensor& x, int64_t pitch) {
-    std::vector<int64_t> sizes = x.sizes().vec(), strides = x.strides().vec();
-    sizes.back() = part;
-    sizes.insert(sizes.end() - 1, parts);
-    strides.insert(strides.end() - 1, pitch * x.strides().back());
-    return window(x, 0, sizes, strides);
-  };
-  Tensor to = by_part(padded, ceil_div<int64_t>(part, elements) * elements);
-  torch::stable::copy_(to, by_part(rows, part));
-  return padded;
-}
-
 }  // namespace mamba3::bindings
 #endif

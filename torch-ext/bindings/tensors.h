@@ -48,9 +48,4 @@ Tensor compact_copy(const Tensor& tensor, std::optional<ScalarType> dtype = std:
 // The tensor itself if its rows are aligned, and otherwise a compact copy.
 Tensor with_aligned_rows(const Tensor& tensor, int elements);
 
-// Zeros of the same sizes, in which each of a row's `parts` equal parts takes a multiple of `elements`. The view's
-// last axis stays dense, so it shows the padding between two parts in place of the row's end.
-Tensor padded_like(const Tensor& rows, int elements, int parts = 1);
-Tensor padded_copy(const Tensor& rows, int elements, int parts = 1);
-
 }  // namespace mamba3::bindings
