@@ -46,12 +46,20 @@ struct Work : fragments::GradientWork {
   __device__ __forceinline__ void find(const GradientParams& p, const TileWork& own, uint32_t run) {
     static_assert(sizeof(StrandWeights<R>) == strand_weight_count(R) * sizeof(float));
     locate(p, own, gradient_panels(p.shape), run);
-    const uint64_t strands = slices(p.shape), bytes = record_bytes(padded_columns(p.shape), R, true);
-    const char* record = p.buffers.records.tiles + own.record(p, 0, slice) * bytes;
-    const auto part_at = [&](int states_before) {
-      return HeadCursor{record + sizeof(BlockTile<kRows>) + states_before * p.state_bytes, strands * bytes};
-    };
-    dy = {record, strands * bytes}, states[0] = part_at(0), states[1] = part_at(1), own_products = part_at(2);
+    const uint64_t strands = slices(p.shape), bytes = record_bytes(R, true);
+    const Records& records = p.buffers.records;
+    const int64_t number = own.record(p, 0, slice);
+    dy = {records.tiles + number * bytes, strands * bytes};
+    own_products = {dy.first + sizeof(BlockTile<kRows>), strands * bytes};
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const RecordedStates& from = records.apart[i];
+      const int64_t kept_number = number - from.left_out(own.sequence, i) * int64_t(p.heads * strands);
+      states[i] = {from.states + kept_number * p.state_bytes, strands * p.state_bytes};
+      if (!from.has_ends && (i == 0 ? own.starts_sequence : own.remaining <= kRows / R)) {
+        states[i] = {p.buffers.zero_states + blockIdx.x % kZeroStates * p.state_bytes, 0};
+      }
+    }
     weights = {p.buffers.weights + (first_head * strands + slice) * strand_weight_count(R),
                strands * sizeof(StrandWeights<R>)};
   }

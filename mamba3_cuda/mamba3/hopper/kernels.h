@@ -23,7 +23,7 @@ struct SweepParams : SweepJob {
 };
 
 struct GradientParams : BackwardContext {
-  uint32_t state_bytes;  // of S in a record
+  uint32_t state_bytes;  // of a recorded S
   CUtensorMap v_map;
 };
 

@@ -55,7 +55,7 @@ cudaError_t launch_sweep(Pass pass, const SweepJob& job, const Staging& staging,
 
 cudaError_t launch_gradient(const BackwardContext& context, cudaStream_t stream) {
   const Shape& shape = context.shape;
-  GradientParams p{context, uint32_t(2 * kChannels * padded_columns(shape))};
+  GradientParams p{context, uint32_t(state_bytes(shape))};
   MAMBA3_TRY(describe_rows(p.v_map, p.in.v, shape, {1, shape.heads, shape.headdim}));
   const void* kernel = shape.dtype == DType::kBFloat16 ? gradient_kernel_of_rank<DType::kBFloat16>(shape.rank)
                                                        : gradient_kernel_of_rank<DType::kFloat16>(shape.rank);

@@ -6,15 +6,13 @@
 namespace mamba3::hopper {
 
 // Channels are the rows of its tiles, as in the sweeps' accumulators. If the gradient kernel will not run, it ends
-// after dY.
-template <int N, int R>
+// after dY. S and dS are RecordedStates, each a BlockTile.
+template <int R>
 struct TileRecord {
   BlockTile<kRows> dy;           // the gradient of Y, before the norm and the gate
-  BlockTile<N> states[2];        // S at the tile's start, and dS at its end
   float own_products[R][kRows];  // Q . K within a token, by the key's rank and the query's row
 };
-static_assert(sizeof(TileRecord<128, 4>) == record_bytes(128, 4, true) &&
-              sizeof(BlockTile<kRows>) == record_bytes(128, 4, false));
+static_assert(sizeof(TileRecord<4>) == record_bytes(4, true) && sizeof(BlockTile<kRows>) == record_bytes(4, false));
 
 // Where a lane's word goes in each block of a state. The gradient kernel needs the halves of a pair in different
 // registers. Interleaved pairs are whole words, which ldmatrix cannot transpose, so they are transposed here: a row of

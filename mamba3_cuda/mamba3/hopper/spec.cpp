@@ -41,8 +41,9 @@ SweepSpec sweep(const Shape&, const Device&) {
 BackwardSpec backward(const Shape& shape, const Device&) {
   return {.layers = panels(shape) / gradient_panels(shape) * slices(shape),
           .key_layers = slices(shape),
-          .record_bytes = record_bytes(padded_columns(shape), padded_rank(shape), true),
-          .stateless_record_bytes = record_bytes(padded_columns(shape), padded_rank(shape), false),
+          .record_bytes = record_bytes(padded_rank(shape), true),
+          .stateless_record_bytes = record_bytes(padded_rank(shape), false),
+          .state_bytes = state_bytes(shape),
           .longest_run = kMostGradientTiles,
           .reads_strand_weights = true};
 }

@@ -14,10 +14,11 @@ constexpr int kSharedBytes = 227 * 1024;  // a block has an SM to itself
 constexpr int kBundleSize = 32;           // the most items that a block of a sweep takes
 constexpr int kMaxAngles = angle_pitch(128);
 
-// Of the template's N and R.
-constexpr int record_bytes(int columns, int rank, bool with_states) {
-  return 2 * kChannels * kRows + with_states * (2 * 2 * kChannels * columns + 4 * rank * kRows);
+// Of the template's R.
+constexpr int record_bytes(int rank, bool with_states) {
+  return 2 * kChannels * kRows + with_states * 4 * rank * kRows;
 }
+constexpr int state_bytes(const Shape& shape) { return 2 * kChannels * padded_columns(shape); }
 
 constexpr int kMostGradientTiles = 16;  // of a block
 

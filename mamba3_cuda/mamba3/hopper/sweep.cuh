@@ -166,8 +166,8 @@ __device__ __forceinline__ void scan_tile(float (&state)[S::N / 2], const TileCo
 #pragma unroll
   for (int i = 0; i < S::N / 16; ++i) wgmma::multiply<T>(y, packed_state + 4 * i, keys.readers.over_columns(i), i > 0);
   wgmma::commit();
-  if (S::kPass != Pass::kForward && t.p.records.with_states) {
-    S::record_of(t.p, t.course, t.step).states[S::kBackwards].store(t.at, t.channels.state_slot, packed_state);
+  if (S::kPass != Pass::kForward && t.p.records.with_states && t.step != t.course.zero_step) {
+    S::recorded_state(t.p, t.course, t.step).store(t.at, t.channels.state_slot, packed_state);
   }
 
   values.finish(t);

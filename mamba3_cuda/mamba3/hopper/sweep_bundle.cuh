@@ -29,7 +29,7 @@ __device__ __forceinline__ void lay_out_bundle(const SweepParams& p, typename S:
       if (lane >= distance) end_step += below;
     }
   }
-  if (steps > 0) shared.courses[member] = S::course_of(work, end_step - steps);
+  if (steps > 0) shared.courses[member] = S::course_of(p, work, end_step - steps);
   if (work.task != Task::kNothing) shared.works[member] = work;
   if (lane >= __popc(with_tiles)) shared.courses[lane] = {.end_step = all_steps};
   if (lane > 0) return;

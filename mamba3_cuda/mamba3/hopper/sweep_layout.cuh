@@ -39,6 +39,9 @@ struct alignas(16) Course {
   int end_token;  // of the sequence
   uint32_t end_step;
   int64_t record;
+  // For the state role of the backward:
+  int left_out;        // as in RecordedStates
+  uint32_t zero_step;  // whose state is left out
 };
 
 // Copies out of shared memory that ptxas knows to be the same in all lanes.
@@ -50,7 +53,10 @@ __device__ __forceinline__ Bundle uniform_copy(const Bundle& x) {
 template <bool kWithRecord>
 __device__ __forceinline__ Course uniform_copy(const Course& x) {
   Course copy{int(uniform(x.row)), uniform(x.token), int(uniform(x.end_token)), uniform(x.end_step)};
-  if (kWithRecord) copy.record = int64_t(uint64_t{uniform(x.record >> 32)} << 32 | uniform(x.record));
+  if constexpr (kWithRecord) {
+    copy.record = int64_t(uint64_t{uniform(x.record >> 32)} << 32 | uniform(x.record));
+    copy.left_out = uniform(x.left_out), copy.zero_step = uniform(x.zero_step);
+  }
   return copy;
 }
 
@@ -132,11 +138,16 @@ struct Sweep {
 
   static constexpr int kTokenStep = kBackwards ? -kTokens : kTokens;
 
-  static __device__ __forceinline__ Course course_of(const Work& work, uint32_t first_step) {
+  static __device__ __forceinline__ Course course_of(const SweepParams& p, const Work& work, uint32_t first_step) {
     const int first_tile = kBackwards ? work.tiles - 1 - work.first_step : work.first_step;
-    return {work.sequence.row, work.sequence.begin + first_tile * kTokens - first_step * uint32_t(kTokenStep),
-            work.sequence.end, first_step + work.steps,
-            work.first_record - int64_t{first_step} * (kBackwards ? -work.strands : work.strands)};
+    const RecordedStates& states = p.records.apart[kBackwards];
+    return {work.sequence.row,
+            work.sequence.begin + first_tile * kTokens - first_step * uint32_t(kTokenStep),
+            work.sequence.end,
+            first_step + work.steps,
+            work.first_record - int64_t{first_step} * (kBackwards ? -work.strands : work.strands),
+            states.left_out(work.sequence.index, kBackwards),
+            !states.has_ends && work.first_step == 0 ? first_step : UINT32_MAX};
   }
 
   static __device__ __forceinline__ Course course_at(const Shared& shared, uint32_t member) {
@@ -158,10 +169,16 @@ struct Sweep {
     return course.record + int64_t{int(step)} * (kBackwards ? -strands : strands);
   }
 
-  static __device__ __forceinline__ TileRecord<N, R>& record_of(const SweepParams& p, const Course& course,
-                                                                uint32_t step) {
+  static __device__ __forceinline__ TileRecord<R>& record_of(const SweepParams& p, const Course& course,
+                                                             uint32_t step) {
     const int64_t number = record_number(p, course, step);
-    return *reinterpret_cast<TileRecord<N, R>*>(p.records.tiles + number * record_bytes(N, R, p.records.with_states));
+    return *reinterpret_cast<TileRecord<R>*>(p.records.tiles + number * record_bytes(R, p.records.with_states));
+  }
+
+  static __device__ __forceinline__ BlockTile<N>& recorded_state(const SweepParams& p, const Course& course,
+                                                                 uint32_t step) {
+    const int64_t number = record_number(p, course, step) - int64_t{course.left_out} * (p.heads * slices(p.shape));
+    return reinterpret_cast<BlockTile<N>*>(p.records.apart[kBackwards].states)[number];
   }
 };
 

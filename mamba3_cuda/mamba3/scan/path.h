@@ -34,7 +34,8 @@ struct SweepSpec {
 // How a path's backward divides its work, and what it keeps. BackwardSchedule explains the first two.
 struct BackwardSpec {
   int layers, key_layers;
-  int record_bytes, stateless_record_bytes;  // of a strand's tile: with and without S and dS
+  int record_bytes, stateless_record_bytes;  // of a strand's tile: if the gradient kernel will run, and if not
+  int state_bytes;                           // of S or dS, if they are RecordedStates and not in the record
   int staged_bytes;                          // of a strand's tile, beside its record
   int longest_span;                          // of the gate kernels; 0 if the sweep does their work
   int longest_run;                           // of tiles in a block of the gradient kernel; 0 if it takes one

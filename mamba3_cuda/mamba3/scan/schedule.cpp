@@ -140,9 +140,13 @@ Listing take_listing(Arena& arena, const Shape& shape, int64_t items) {
   return {arena.take<int>(1), arena.take<Listing::Bundle>(bundles), arena.take<int>(items)};
 }
 
+// The tiles that are not their sequence's first. As many are not its last.
+int64_t count_later_tiles(const Shape& shape) { return std::max<int64_t>(0, tile_count(shape) - shape.sequences); }
+
 int count_rounds(const BackwardSpec& backward, const Shape& shape) {
-  const double all_records =
-      double(tile_count(shape)) * shape.heads * slices(shape) * (backward.record_bytes + backward.staged_bytes);
+  const double per_strand = double(tile_count(shape)) * (backward.record_bytes + backward.staged_bytes) +
+                            2.0 * count_later_tiles(shape) * backward.state_bytes;
+  const double all_records = per_strand * shape.heads * slices(shape);
   const int wanted =
       all_records <= kOneRoundBytes ? 1 : std::clamp(std::ceil(all_records / kRoundBytes), 2.0, kMostRounds);
   return std::min(wanted, shape.heads);
@@ -261,13 +265,21 @@ BackwardBuffers take_backward_buffers(Arena& arena, const PathSpec& path, const 
   const int record_bytes = needs.gradient_kernel ? backward.record_bytes : backward.stateless_record_bytes;
   const int64_t records = schedule.tiles * schedule.round_heads * slices(shape);
   const auto floats = [&](bool needed, int64_t count) { return needed ? arena.take<float>(count) : nullptr; };
+  const int state_bytes = needs.gradient_kernel ? backward.state_bytes : 0;
+  const auto recorded_states = [&](bool has_ends) {
+    const int64_t tiles = has_ends ? schedule.tiles : count_later_tiles(shape);
+    return RecordedStates{arena.take<char>(tiles * schedule.round_heads * slices(shape) * state_bytes), has_ends};
+  };
   const bool lists_tiles = shape.packed && needs.gradient_kernel;
   BackwardBuffers buffers{
       .listing = take_listing(arena, shape, schedule.bundled_items),
       .listed_tiles = lists_tiles ? arena.take<ListedTile>(schedule.tiles) : nullptr,
       .used_tiles = lists_tiles ? arena.take<int64_t>(1) : nullptr,
       .cuts = take_cut_buffers(arena, shape, schedule.round_heads, schedule.split),
-      .records = {arena.take<char>(records * record_bytes), arena.take<float>(records * pitch), needs.gradient_kernel},
+      .records = {arena.take<char>(records * record_bytes),
+                  arena.take<float>(records * pitch),
+                  needs.gradient_kernel,
+                  {recorded_states(needs.initial_state), recorded_states(needs.final_frame)}},
       .staging = path.take_backward_staging(arena, shape, schedule, needs),
       .weights = floats(backward.reads_strand_weights && needs.gradient_kernel,
                         head_parts * strand_weight_count(padded_rank(shape))),
@@ -288,6 +300,7 @@ BackwardBuffers take_backward_buffers(Arena& arena, const PathSpec& path, const 
   };
   buffers.angle_sums =
       floats(needs.angles, (needs.angles_per_head ? head_parts : parts) * tokens * angle_blocks(shape) * kBlockAngles);
+  buffers.zero_states = arena.take<char>(kZeroStates * state_bytes);
   buffers.mimo_v_items = std::max(schedule.sweep_items, needs.initial_state * shape.sequences);
   buffers.channel_sums = {sums(needs.mimo_v, buffers.mimo_v_items, R), sums(needs.mimo_z, schedule.gate_items, R),
                           sums(needs.out, schedule.gate_items, R), sums(needs.skip, schedule.gate_items, 1)};

@@ -149,11 +149,25 @@ struct ForwardBuffers {
 ForwardBuffers take_forward_buffers(Arena& arena, const PathSpec& path, const Shape& shape, const Device& device,
                                     const ForwardNeeds& needs);
 
+// S at the start of each tile, or dS at its end. Unless the caller gives a state, S is zero at the start of a sequence,
+// and likewise dS at its end. Those are then left out, so that a sequence of one tile or none takes no room.
+struct RecordedStates {
+  char* states;  // by tile, then strand
+  bool has_ends;
+
+  // What to take off the number of a tile of this sequence.
+  constexpr int left_out(int sequence, bool is_adjoint) const { return has_ends ? 0 : sequence + !is_adjoint; }
+};
+// Stand in for those left out. If all SMs read one, few of L2's slices would serve them. Other counts were not
+// measured.
+constexpr int kZeroStates = 8;
+
 // What the backward's sweeps leave for its gradient kernel. Indexed by tile, then strand.
 struct Records {
   char* tiles;    // record_bytes each
   float* phases;  // angle_pitch each, at the tile's start
   bool with_states;
+  RecordedStates apart[2];  // of the replay and of the adjoint pass
 };
 
 // Gradients of the weights per channel, still to be summed over blocks: (places, H, R, padded_channels).
@@ -223,6 +237,7 @@ struct BackwardBuffers {
   float* zeroed;         // covers those below
   int64_t zeroed_count;
   float* angle_sums;  // (chunks, or H if the angles are per head, key layers, angle blocks, B, S, kBlockAngles)
+  char* zero_states;
   ChannelSums channel_sums;
   int64_t mimo_v_items;  // of ChannelSums: the edges add to it by sequence
 };
