@@ -69,7 +69,7 @@ std::string reason_for(const PathSpec& path, Op op, const Shape& s, const Device
   for (const PathSpec* faster : kSpecs) {
     if (faster->name == path.name) break;
     const std::string faster_name(faster->name);
-    const scan::Obstacle obstacle = faster->obstacle(op == Op::kStep ? op : Op::kBackward, s, device);
+    const scan::Obstacle obstacle = faster->obstacle(op, s, device);
     if (!obstacle) return "the " + name + " path was asked for, though " + faster_name + " is faster";
     reason = "the faster " + faster_name + " path " + *obstacle;
   }
@@ -116,8 +116,7 @@ Plan plan(Op op, const Shape& shape, const Device& device, std::optional<std::st
   scan::Obstacle obstacle = "does not exist";
   for (const PathSpec* path : kSpecs) {
     if (forced && forced != path->name) continue;
-    // A forward's backward takes the same path.
-    obstacle = path->obstacle(op == Op::kForward && !forced ? Op::kBackward : op, shape, device);
+    obstacle = path->obstacle(op, shape, device);
     if (obstacle) continue;
     if (op == Op::kStep) return step_plan(shape, device);
     return scan_plan(*path, op, shape, device, reason_for(*path, op, shape, device));

@@ -55,9 +55,9 @@ struct GroupScores {
 class StateReader {
  public:
   __device__ __forceinline__ StateReader(const GradientParams& p, int panel, const Place& at) : p_(p), at_(at) {
-    const uint32_t first_angle = kBlockAngles * panel + 8 * at.warp, pairs = p.shape.d_state / 2;
+    const uint32_t first_angle = kBlockAngles * panel + 8 * at.warp, pairs = key_width(p.shape, p.options) / 2;
     const uint32_t row = at.lane % 8, second = at.lane / 8 % 2;
-    // The columns from d_state on are zero.
+    // The columns after the last pair are zero.
     const uint32_t first_column = first_angle < pairs ? first_angle + second * pairs : 2 * pairs;
     const uint32_t in_band = p.options.interleaved
                                  ? kBlockBytes * (first_angle / 4 + row / 4) + 32 * (row % 4) + 16 * (second ^ row / 4)

@@ -17,6 +17,12 @@ constexpr bool has_plain_keys(const Shape& shape, const Inputs& in) {
   return shape.angles == 0 && !in.q_bias && !in.k_bias;
 }
 
+// The columns that a row of q or k takes in memory and in a tile, as PathSpec::moves_whole_vectors has them. States in
+// registers and in the workspace have the same columns, and zeros after them.
+constexpr int key_width(const Shape& shape, const Options& options) {
+  return options.interleaved ? whole_vectors(shape.d_state) : 2 * whole_vectors(shape.d_state / 2);
+}
+
 struct SweepParams : SweepJob {
   bool from_snapshot;  // the initial angle and key are indexed by sequence, and not by slot
   CUtensorMap q_map, k_map, v_map, z_map, dy_map, out_map;

@@ -23,7 +23,7 @@ const void* sweep_kernel_of(const Shape& shape) {
 }
 
 cudaError_t describe_inputs(SweepParams& p) {
-  const RowSizes keys{p.shape.rank, p.shape.groups, p.shape.d_state};
+  const RowSizes keys{p.shape.rank, p.shape.groups, key_width(p.shape, p.options)};
   MAMBA3_TRY(describe_rows(p.q_map, p.in.q, p.shape, keys));
   MAMBA3_TRY(describe_rows(p.k_map, p.in.k, p.shape, keys));
   return describe_rows(p.v_map, p.in.v, p.shape, {1, p.shape.heads, p.shape.headdim});
@@ -50,7 +50,7 @@ cudaError_t launch_sweep(Pass pass, const SweepJob& job, const Staging& staging,
                                                : sweep_kernel_of<Pass::kAdjoint>(shape);
   const Grid grid{
       .threads = kSweepThreads, .shared_bytes = kSharedBytes, .cluster = slices(shape), .starts_early = true};
-  return launch_stages(pass, kernel, grid, p, shape.d_state, stream);
+  return launch_stages(pass, kernel, grid, p, key_width(shape, p.options), stream);
 }
 
 cudaError_t launch_gradient(const BackwardContext& context, cudaStream_t stream) {

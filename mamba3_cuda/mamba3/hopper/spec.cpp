@@ -18,13 +18,8 @@ Obstacle obstacle(Op op, const Shape& s, const Device& device) {
   require(device.major == 9 && device.minor == 0, "compute capability 9.0, not " + capability_of(device));
   if (op == Op::kStep) return needs.empty() ? common_obstacle(s, device) : needs;
   require(s.dtype == DType::kBFloat16 || s.dtype == DType::kFloat16, "bfloat16 or float16 inputs");
-  require(s.d_state <= 128 && s.d_state % 8 == 0, "a d_state up to 128 that 8 divides, not " + to_string(s.d_state));
-  require(s.headdim <= 128 && s.headdim % 8 == 0, "a headdim up to 128 that 8 divides, not " + to_string(s.headdim));
-  if (op == Op::kBackward && needs.empty()) {
-    require(s.d_state % 64 == 0, "d_state 64 or 128, not " + to_string(s.d_state));
-    require(s.headdim % 64 == 0, "headdim 64 or 128, not " + to_string(s.headdim));
-    require(kRows % s.rank == 0, "mimo_rank 1, 2, 4 or 8, not " + to_string(s.rank));
-  }
+  require(s.d_state <= 128, "d_state up to 128, not " + to_string(s.d_state));
+  require(s.headdim <= 128, "headdim up to 128, not " + to_string(s.headdim));
   return needs.empty() ? std::nullopt : Obstacle(needs);
 }
 
@@ -78,6 +73,7 @@ Staging take_backward_staging(Arena& arena, const Shape& shape, const BackwardSc
 
 }  // namespace
 
-const PathSpec kSpec{"hopper", obstacle, sweep, backward, take_forward_staging, take_backward_staging};
+const PathSpec kSpec{
+    "hopper", obstacle, sweep, backward, take_forward_staging, take_backward_staging, /*moves_whole_vectors=*/true};
 
 }  // namespace mamba3::hopper

@@ -5,6 +5,17 @@
 
 namespace mamba3::hopper {
 
+// A tile has a gap after each half of q and k that is no whole number of vectors.
+__device__ __forceinline__ bool has_gaps(const SweepParams& p) {
+  return !p.options.interleaved && p.shape.d_state % 16 != 0;
+}
+
+// Which column of the caller's states a tile's column is, or -1.
+__device__ __forceinline__ int callers_column(const SweepParams& p, int column) {
+  const int part = p.options.interleaved ? p.shape.d_state : p.shape.d_state / 2, second = column - whole_vectors(part);
+  return column < part ? column : second >= 0 && part + second < p.shape.d_state ? part + second : -1;
+}
+
 // A thread's part of a strand's state in memory. What a caller's state lacks of the strand's is zero.
 struct StatePart {
   View<2> view;
@@ -61,6 +72,26 @@ struct StatePart {
   }
 };
 
+// StatePart::of, if the tile has gaps: a pair of columns may then be unaligned, or half missing. Such shapes are rare,
+// so the loop is rolled, and the state moves through the registers.
+template <int kCount, class Visit>
+__device__ __forceinline__ void visit_around_gaps(float (&state)[kCount], const SweepParams& p, const Work& work,
+                                                  const Place& at, Visit visit) {
+#pragma unroll 1
+  for (int first = 0; first < 2 * kCount; first += 8) {
+    float four[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int channel = kChannels * work.slice + 16 * at.warp + at.g + i / 2 * 8;
+      const int column = callers_column(p, first + 2 * at.c + i % 2);
+      four[i] = state[i];
+      if (channel < p.shape.headdim && column >= 0) visit(four[i], channel, column);
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) state[i] = i + 4 < kCount ? state[i + 4] : four[i % 4];
+  }
+}
+
 // The trapezoid's other half, which the token before the sequence still owes: S += (1 - sigmoid(trap_0)) dt_0 v k'.
 template <class S>
 __device__ __forceinline__ void add_previous_token(float (&state)[S::N / 2], const SweepParams& p, const Work& work,
@@ -73,10 +104,9 @@ __device__ __forceinline__ void add_previous_token(float (&state)[S::N / 2], con
   ptx::sync_threads(S::kStateBarrier, kGroupThreads);  // another warp may still be reading the last member's
 #pragma unroll
   for (int first = 0; first < S::R * S::N; first += kGroupThreads) {
-    const int i = (first + at.thread) % (S::R * S::N), r = i / S::N, n = i % S::N;
-    const float key =
-        load<T>(initial.k, angle_and_key_row(p, work), min(r, shape.rank - 1), work.head, min(n, shape.d_state - 1));
-    keys[i] = r < shape.rank && n < shape.d_state ? key : 0;
+    const int i = (first + at.thread) % (S::R * S::N), r = i / S::N, n = callers_column(p, i % S::N);
+    const float key = load<T>(initial.k, angle_and_key_row(p, work), min(r, shape.rank - 1), work.head, max(n, 0));
+    keys[i] = r < shape.rank && n >= 0 ? key : 0;
   }
   const int channel = kChannels * work.slice + 16 * at.warp + at.g;
   const float weight = sigmoid(-load<T>(p.in.trap, sequence.row, work.head, sequence.begin)) *
@@ -103,9 +133,15 @@ __device__ __forceinline__ void read_start_state(float (&state)[S::N / 2], const
 #pragma unroll
   for (float& x : state) x = 0;
   if (!uniform(work.resumed || (work.cut_before >= 0 && !work.summary))) return;
-  (work.resumed ? StatePart::of(p.boundary.initial.ssm, work.state_row, p.shape, work, at)
-                : StatePart::in<S::N>(p.cuts, work.at_cut(work.cut_before), at))
-      .load(state);
+  if (has_gaps(p) && uniform(work.resumed)) [[unlikely]] {
+    visit_around_gaps(state, p, work, at, [&](float& x, int channel, int column) {
+      x = read_or(0.f, p.boundary.initial.ssm, work.state_row, work.head, channel, column);
+    });
+  } else {
+    (work.resumed ? StatePart::of(p.boundary.initial.ssm, work.state_row, p.shape, work, at)
+                  : StatePart::in<S::N>(p.cuts, work.at_cut(work.cut_before), at))
+        .load(state);
+  }
   if (!S::kBackwards && uniform(work.resumed && work.steps > 0)) add_previous_token<S>(state, p, work, shared, at);
 }
 
@@ -115,17 +151,17 @@ __device__ __forceinline__ void write_last_token(const SweepParams& p, const Wor
                                                  const typename S::Shared& shared, const Place& at) {
   using T = typename S::T;
   const StateViews &initial = p.boundary.initial, &final = p.boundary.final;
-  const int token = uint32_t(work.sequence.length() - 1) % S::kTokens, n = at.thread;
+  const int token = uint32_t(work.sequence.length() - 1) % S::kTokens, n = callers_column(p, at.thread);
   const auto element = [](const auto& tile, int row, int column) {
     return float(*reinterpret_cast<const T*>(tile.bytes + tile.offset(row, column)));
   };
   static_assert(S::N <= kGroupThreads, "a thread for each column");
 #pragma unroll 1
   for (int r = 0; r < p.shape.rank; ++r) {
-    if (work.slice > 0 || n >= p.shape.d_state) continue;
+    if (work.slice > 0 || n < 0) continue;
     float key = 0;
     if (work.steps > 0) {
-      key = element(shared.keys[step % S::kKeyStages].writers, r * S::kTokens + token, n);
+      key = element(shared.keys[step % S::kKeyStages].writers, r * S::kTokens + token, at.thread);
     } else if (work.resumed) {
       key = load<T>(initial.k, angle_and_key_row(p, work), r, work.head, n);
     }
@@ -144,7 +180,7 @@ __device__ __forceinline__ void write_last_token(const SweepParams& p, const Wor
 
 // Also gives up the buffers of `last_step`, if the work has tiles.
 template <class S>
-__device__ __forceinline__ void write_end_state(const float (&state)[S::N / 2], const SweepParams& p, const Work& work,
+__device__ __forceinline__ void write_end_state(float (&state)[S::N / 2], const SweepParams& p, const Work& work,
                                                 uint32_t last_step, bool has_tiles, typename S::Shared& shared,
                                                 const Place& at) {
   const bool at_cut = work.cut_after >= 0, is_wanted = uniform(!work.skips_end && (at_cut || p.boundary.final.ssm));
@@ -153,6 +189,11 @@ __device__ __forceinline__ void write_end_state(const float (&state)[S::N / 2], 
   }
   shared.tile_done[last_step].arrive_warp_if(has_tiles);
   if (!is_wanted) return;
+  if (has_gaps(p) && !uniform(at_cut)) [[unlikely]] {
+    return visit_around_gaps(state, p, work, at, [&](float x, int channel, int column) {
+      write(x, p.boundary.final.ssm, work.final_row, work.head, channel, column);
+    });
+  }
   (at_cut ? StatePart::in<S::N>(p.cuts, work.at_cut(work.cut_after), at)
           : StatePart::of(p.boundary.final.ssm, work.final_row, p.shape, work, at))
       .store(state);

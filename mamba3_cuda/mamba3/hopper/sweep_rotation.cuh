@@ -6,27 +6,25 @@
 
 namespace mamba3::hopper {
 
-// Four neighbouring rotary pairs of one row: 16 bytes in a row if interleaved, or twice 8 bytes half of d_state apart.
+// Four neighbouring rotary pairs of one row: 16 bytes in a row if interleaved, or twice 8 bytes half the key_width
+// apart.
 template <int N, bool kInterleaved>
 struct Quad {
   static constexpr int kBlocks = N / 2 / kBlockAngles, kPieces = kInterleaved ? 1 : 2, kPieceWords = 4 / kPieces;
   uint32_t words[4];
 
-  static __device__ __forceinline__ bool exists(int quad, int d_state) { return 8 * quad < d_state; }
-
-  // The quads that d_state lacks have the columns after it, which TMA has filled with zeros.
-  static __device__ __forceinline__ int column(int quad, int element, int d_state) {
-    if (kInterleaved) return 8 * quad + element;
-    const int low = exists(quad, d_state) ? 0 : d_state / 2, high = exists(quad, d_state) ? d_state / 2 : N / 2;
-    return 4 * quad + element % 4 + (element < 4 ? low : high);
+  // The quads that the call lacks have the columns after its own, which TMA has filled with zeros.
+  static __device__ __forceinline__ int column(int quad, int piece, int width) {
+    if (kInterleaved) return 8 * quad;
+    return 4 * quad + (8 * quad < width ? piece * width / 2 : piece ? N / 2 : width / 2);
   }
 
   // Where the pieces of a thread's quads lie in a tile, from the offset of its first piece.
   class Pieces {
    public:
-    __device__ __forceinline__ Pieces(int quad, int d_state) {
+    __device__ __forceinline__ Pieces(int quad, int width) {
       const auto offset = [&](int block, int piece) {
-        return Tile<kRows, N>::offset(0, column(8 * block + quad, 4 * piece, d_state));
+        return Tile<kRows, N>::offset(0, column(8 * block + quad, piece, width));
       };
 #pragma unroll
       for (int i = 1; i < kBlocks * kPieces && !kInterleaved; ++i)
@@ -83,7 +81,6 @@ struct Quad {
 template <class S, bool kInterleaved, int kSides, int kBlocks>
 __device__ __forceinline__ void read_biases(float (&bias)[kSides][kBlocks][8], const SweepParams& p, int head,
                                             const Place& at) {
-  using Quad = Quad<S::N, kInterleaved>;
   constexpr int kShare = S::R == 8 ? 8 : 4, kSharers = 2 * 8 / kShare;
   const int sharer = at.lane / 8 % kSharers, rank = at.thread / 8 * 4 / S::kTokens;
   const View<3>& view = (sharer % 2 == 0) == S::kBackwards ? p.in.q_bias : p.in.k_bias;
@@ -92,13 +89,13 @@ __device__ __forceinline__ void read_biases(float (&bias)[kSides][kBlocks][8], c
   const auto fetch_as = [&]<class Bits>(Bits) {
 #pragma unroll
     for (int i = 0; i < kBlocks * kShare; i += 4) {
-      const int block = i / kShare, quad = 8 * block + at.lane % 8;
-      const Bits* from =
-          view.at<Bits>(head, rank, Quad::column(quad, sharer / 2 * kShare + i % kShare, p.shape.d_state));
+      const int block = i / kShare, quad = 8 * block + at.lane % 8, piece = (sharer / 2 * kShare + i % kShare) / 4;
+      const int pairs = rank < p.shape.rank ? p.shape.d_state / 2 : 0, pair = 4 * quad + (kInterleaved ? 2 * piece : 0);
+      const Bits* from = view.at<Bits>(head, rank, kInterleaved ? 2 * pair : pair + piece * pairs);
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         bits[block][i % kShare + j] =
-            ptx::load_global_if<Bits>(rank < p.shape.rank && Quad::exists(quad, p.shape.d_state), from + j * stride);
+            ptx::load_global_if<Bits>(pair + (kInterleaved ? j / 2 : j) < pairs, from + j * stride);
       }
     }
   };
@@ -133,8 +130,9 @@ __device__ __forceinline__ void rotation_role(const SweepParams& p, const Bundle
   float bias[kSides][kMaxBlocks][8];
   if constexpr (!kPlainKeys) read_biases<S, kInterleaved>(bias, p, bundle.strand.head, at);
 
-  const uint32_t first_offset = kept(Tile<kRows, S::N>::offset(first_row, Quad::column(own_quad, 0, p.shape.d_state)));
-  const typename Quad::Pieces pieces(own_quad, p.shape.d_state);
+  const int width = key_width(p.shape, {.interleaved = kInterleaved});
+  const uint32_t first_offset = kept(Tile<kRows, S::N>::offset(first_row, Quad::column(own_quad, 0, width)));
+  const typename Quad::Pieces pieces(own_quad, width);
   const uint32_t first_turn = kept((first_token * kBlockAngles + 4 * own_quad) * sizeof(uint32_t));
   uint32_t turn = 0, member = 0;
   Course course{};
