@@ -31,6 +31,11 @@ ODD_SIZES = [
     {"lengths": (30, 0, 5), "nheads": 1, "rank": 5, "headdim": 132, "d_state": 74, "dtype": F16, "norm": True},
     {"batch": 1, "seqlen": 600, "nheads": 1, "d_state": 144, "state": True},
 ]
+HOPPER_ONLY = [
+    {"seqlen": 50, "nheads": 2, "rank": 3, "headdim": 33, "d_state": 18, "state": True},
+    {"lengths": (30, 0, 5), "nheads": 1, "rank": 5, "headdim": 72, "d_state": 80, "state": True, "norm": True},
+    {"lengths": (3, 1, 0, 2, 5, 4100), "nheads": 1, "d_state": 64, "state": True},  # the short ones share a block
+]
 # These fill an H100, for squashed angles, a relay and two portions of heads. That is too much work for the
 # tools that check a block from inside.
 CROWDED = {"nheads": 45, "rank": 8, "d_state": 64, "state": True}
@@ -80,6 +85,8 @@ def scan_cases(path):
     specs = WHOLE + SPLIT
     if path == "portable":  # whose default sizes are padded
         specs += [{"headdim": HOPPER.headdim, "d_state": HOPPER.d_state, **spec} for spec in specs] + ODD_SIZES
+    else:
+        specs += HOPPER_ONLY
     for spec in specs:
         yield Case(scan, {"path": path, **spec})
     for layout in ("aligned_projection", "odd_offset"):

@@ -68,9 +68,10 @@ def test_heads_taken_in_rounds(target, ngroups):
     """Each empty sequence reserves a tile, so these make the backward take its heads in uneven rounds."""
     call = make_call(target, lengths=(200, 0, 70), nheads=7, ngroups=ngroups, rank=2, norm=True, dtype=torch.float16)
     cotangents = random_cotangents(target, call, return_state=False)
-    padded = {**call, "cu_seqlens": torch.cat([call["cu_seqlens"], call["cu_seqlens"][-1].expand(6000)])}
-    two_states_bytes = 2 * 2 * 64 * 128
-    assert plan_for("backward", target, padded).workspace_bytes < 6000 * 7 * two_states_bytes
+    # Its record has dY on the hopper path, and two states on the others.
+    empty, record_bytes = (30_000, 2 * 64 * 64) if target.path == "hopper" else (6000, 2 * 2 * 64 * 128)
+    padded = {**call, "cu_seqlens": torch.cat([call["cu_seqlens"], call["cu_seqlens"][-1].expand(empty)])}
+    assert plan_for("backward", target, padded).workspace_bytes < empty * 7 * record_bytes
     assert_close(gradients(target.forward, padded, cotangents), exact_gradients(call, cotangents), torch.float16)
 
 

@@ -7,7 +7,7 @@ from support import (
     CUDA_TORCH,
     HOPPER,
     KERNELS,
-    PORTABLE,
+    PANELS,
     PORTABLE_FLOAT32,
     assert_equal,
     m3,
@@ -42,11 +42,11 @@ def test_the_public_names():
 
 @pytest.mark.parametrize("op", ["forward", "backward"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("mimo_rank", [1, 2, 4, 8])
-def test_hopper_serves_its_shapes(op, dtype, mimo_rank):
-    for d_state, headdim in [(64, 64), (64, 128), (128, 64), (128, 128)]:
-        found = plan(op, dtype=dtype, mimo_rank=mimo_rank, d_state=d_state, headdim=headdim)
-        assert (found.path, found.chunk_size) == ("hopper", 64 // mimo_rank)
+@pytest.mark.parametrize(("mimo_rank", "tokens"), list(enumerate([64, 32, 16, 16, 8, 8, 8, 8], 1)))
+def test_hopper_serves_its_shapes(op, dtype, mimo_rank, tokens):
+    for d_state, headdim in itertools.product([2, 18, 64, 72, 128], [1, 33, 64, 128]):
+        found = plan(op, dtype=dtype, mimo_rank=mimo_rank, d_state=d_state, headdim=headdim, num_angles=1)
+        assert (found.path, found.chunk_size) == ("hopper", tokens)
         assert 0 < found.shared_bytes <= H100_SHARED_BYTES
 
 
@@ -54,9 +54,8 @@ def test_hopper_serves_its_shapes(op, dtype, mimo_rank):
     ("change", "word"),
     [
         ({"dtype": torch.float32}, "bfloat16"),
-        ({"headdim": 96}, "96"),
+        ({"headdim": 129}, "129"),
         ({"d_state": 256}, "256"),
-        ({"mimo_rank": 3}, "3"),
         ({"capability": (8, 9)}, "8.9"),
     ],
     ids=str,
@@ -69,8 +68,8 @@ def test_why_hopper_cannot_serve(change, word):
 
 
 def test_the_reason_names_every_change_that_hopper_needs():
-    reason = plan(capability=(12, 0), dtype=torch.float32, headdim=96, d_state=32, num_angles=8, mimo_rank=3).reason
-    assert all(word in reason for word in ("12.0", "bfloat16", "96", "32", "mimo_rank"))
+    reason = plan(capability=(12, 0), dtype=torch.float32, headdim=136, d_state=130).reason
+    assert all(word in reason for word in ("12.0", "bfloat16", "136", "130"))
 
 
 @pytest.mark.parametrize(("change", "word"), [({"dtype": torch.float64}, "float32"), ({"capability": (7, 5)}, "7.5")])
@@ -150,6 +149,12 @@ def test_workspace_grows_no_faster_than_the_length(op, path):
     assert long <= 10 * short
 
 
+@pytest.mark.parametrize(("op", "most_bytes"), [("forward", 1), ("backward", 9 * 1024)])
+def test_what_one_more_packed_sequence_reserves_for_a_head(op, most_bytes):
+    few, many = (plan(op, batch=1, seqlen=16_384, nheads=32, sequences=count).workspace_bytes for count in (8, 1008))
+    assert many - few <= 1000 * 32 * most_bytes
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [("op", "decode"), ("headdim", 257), ("d_state", 127), ("mimo_rank", 9), ("num_angles", 65), ("path", "fast")],
@@ -159,7 +164,7 @@ def test_mistakes(name, value):
         plan(**{name: value})
 
 
-@on(CPU, CUDA_TORCH._replace(dtype=torch.float64), HOPPER, PORTABLE, PORTABLE_FLOAT32)
+@on(CPU, CUDA_TORCH._replace(dtype=torch.float64), HOPPER, PANELS, PORTABLE_FLOAT32)
 def test_a_call_takes_the_path_that_dispatch_names(target):
     call = make_call(target)
     named = plan_for("forward", target._replace(path=None), call).path

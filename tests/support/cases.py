@@ -95,6 +95,19 @@ def _instances_without_norm():
         yield {"headdim": 128, "rank": rank, "options": ("angles", "mimo_v", "mimo_z", "z", "D")}
 
 
+def _padded_sizes():
+    """Smaller than a tile in every way, with rows and halves of rows that are whole vectors or not."""
+    sizes = [(7, 6), (8, 16), (32, 32), (33, 18), (40, 80), (72, 24), (100, 66), (120, 120)]
+    for (headdim, d_state), rotary in itertools.product(sizes, ["interleaved", "half"]):
+        shape = {"headdim": headdim, "d_state": d_state, "num_angles": d_state // 2, "rotary": rotary}
+        yield {**shape, "lengths": (67, 0, 1, 90), "state": True, "rank": 3 if rotary == "half" else None}
+    for rank in (3, 5, 6, 7):
+        shape = {"rank": rank, "headdim": 16 * rank, "d_state": 96, "dtype": float16}
+        yield {**shape, "norm": True, "state": True, "ssm_dtype": float16}
+        yield {**shape, "lengths": (67, 0, 1, 90), "options": ("angles", "q_bias", "z", "D"), "per_channel_skip": True}
+    yield {"headdim": 24, "d_state": 16, "options": ("D",)}
+
+
 def _portable_sizes(dtype):
     # With one channel a gradient can be a single sum that nearly cancels, which 16 bits cannot resolve.
     sizes = [
@@ -137,7 +150,7 @@ def _common(target):
 
 short_calls = parametrize(
     (CPU, [*_common(CPU), *_dtypes(float16), *_torch_sizes()]),
-    (HOPPER, [*_common(HOPPER), *_dtypes(float16), *_whole_tile_instances(), {"chunk_size": 7}]),
+    (HOPPER, [*_common(HOPPER), *_dtypes(float16), *_whole_tile_instances(), *_padded_sizes(), {"chunk_size": 7}]),
     (FRAGMENTS, [*_common(FRAGMENTS), *_dtypes(float16), *_whole_tile_instances(), *_instances_without_norm()]),
     (PORTABLE, [*_common(PORTABLE), *_dtypes(float16), *_portable_sizes(bfloat16), {"chunk_size": 7}]),
     (PANELS, [*_lengths(), *_packed(), *_options(), *_dtypes(float16)]),
@@ -158,6 +171,8 @@ _LONG_INSTANCES = [
     {"batch": 1, "seqlen": 8200, "nheads": 2, "headdim": 128, "rank": 2, "state": True, "decay": 0.01},
     {"batch": 1, "seqlen": 8200, "nheads": 3, "d_state": 64, "dtype": float16, "num_angles": 32},
     {"batch": 1, "seqlen": 8200, "nheads": 2, "d_state": 64, "headdim": 128, "rank": 8, "options": ()},
+    {"batch": 1, "seqlen": 4200, "nheads": 2, "d_state": 40, "headdim": 72, "rank": 3, "state": True, "decay": 0.01},
+    {"batch": 1, "seqlen": 4200, "nheads": 2, "d_state": 104, "num_angles": 52, "rotary": "half", "decay": 0.01},
 ]
 _LONG_WIDE = {"batch": 1, "seqlen": 2500, "nheads": 1, "rank": 3, "headdim": 70, "d_state": 180, "num_angles": 90}
 
