@@ -43,8 +43,11 @@ class Mask {
         const int h = i / 2 % 2, e = i % 2, octets_apart = !kOnDiagonal ? 1 : kTokens == 8 ? 0 : h - j;
         const bool earlier = octets_apart == 0 ? 2 * at_.c + e < at_.g : octets_apart > 0;
         const bool same = octets_apart == 0 && 2 * at_.c + e == at_.g;
-        const float decay = earlier ? ptx::exp2(cs_[h] - (e ? cs.y : cs.x)) : 0.f;
-        mask.factors[i] = same ? gamma_[h] : octets_apart < 0 ? 0.f : decay * (e ? w.y : w.x);
+        // A choice between the results would be compiled into divergent branches.
+        const float decay = ptx::exp2(earlier ? cs_[h] - (e ? cs.y : cs.x) : -INFINITY), w_s = e ? w.y : w.x;
+        mask.factors[i] = octets_apart < 0   ? 0.f
+                          : octets_apart > 0 ? decay * w_s
+                                             : fmaf(decay, w_s, same ? gamma_[h] : 0.f);
       }
     }
     return mask;

@@ -120,7 +120,7 @@ class Update {
   uint32_t weighted_[16];
 };
 
-// A member's last tile is given up by write_end_state, which may need its last token.
+// A member's last tile is given up by state_role, which may need its last token.
 template <class S, bool kUsual>
 __device__ __forceinline__ void finish_step(const TileContext<S, kUsual>& t) {
   t.shared.tile_done[t.step].arrive_warp_if(t.step + 1 < t.course.end_step);
@@ -217,19 +217,22 @@ __device__ __forceinline__ void state_role(const SweepParams& p, const Bundle& b
   bool is_ready = false;
   uint32_t step = 0;
 #pragma unroll 1
-  for (uint32_t member = 0; member < bundle.scans; ++member) {
+  for (uint32_t member = 0;; ++member) {
     const Work& work = shared.works[member];
     const Course course = S::course_at(shared, member);
     const auto tile = [&]<bool kUsual>() {
       return TileContext<S, kUsual>{p, course, shared, at, channels, shared.values[step % S::kValueStages], step};
     };
     const bool has_tiles = step < course.end_step;
+#pragma unroll
+    for (float& x : state) x = 0;
     // The ends make their own Place, or what follows from it would hold registers through all the tiles.
-    read_start_state<S>(state, p, work, shared, Place{});
+    if (course.extras & Course::kStartState) [[unlikely]]
+      read_start_state<S>(state, p, work, shared, Place{});
     if (bundle.strand.summary) {
       for (; step < course.end_step; ++step) summarise_tile(state, tile.template operator()<false>(), dy_fragment);
     } else {
-      CheckpointSteps<S::kPass == Pass::kForward> checkpoints(p, work, step);
+      CheckpointSteps<S::kPass == Pass::kForward> checkpoints(p, work, step, course.extras & Course::kCheckpoints);
       while (step < course.end_step) {
         if (checkpoints.is_due(step)) {
           StatePart::in<S::N>(p.checkpoints.at_cuts, checkpoints.take(p, work), Place{}).store(state);
@@ -243,7 +246,15 @@ __device__ __forceinline__ void state_role(const SweepParams& p, const Bundle& b
         }
       }
     }
-    write_end_state<S>(state, p, work, step - 1, has_tiles, shared, Place{});
+    const bool has_end = course.extras & Course::kEndState;
+    if constexpr (!S::kBackwards) {
+      if (has_end && uniform(work.cut_after < 0)) [[unlikely]]
+        write_last_token<S>(p, work, step - 1, shared, Place{});
+    }
+    shared.tile_done[step - 1].arrive_warp_if(has_tiles);
+    if (has_end) [[unlikely]]
+      write_end_state<S>(state, p, work, Place{});
+    if (course.extras & Course::kLastScan) break;
   }
   if (!bundle.strand.summary) ending.close(p, channels);
 }

@@ -130,9 +130,6 @@ __device__ __forceinline__ void add_previous_token(float (&state)[S::N / 2], con
 template <class S>
 __device__ __forceinline__ void read_start_state(float (&state)[S::N / 2], const SweepParams& p, const Work& work,
                                                  typename S::Shared& shared, const Place& at) {
-#pragma unroll
-  for (float& x : state) x = 0;
-  if (!uniform(work.resumed || (work.cut_before >= 0 && !work.summary))) return;
   if (has_gaps(p) && uniform(work.resumed)) [[unlikely]] {
     visit_around_gaps(state, p, work, at, [&](float& x, int channel, int column) {
       x = read_or(0.f, p.boundary.initial.ssm, work.state_row, work.head, channel, column);
@@ -178,17 +175,10 @@ __device__ __forceinline__ void write_last_token(const SweepParams& p, const Wor
   }
 }
 
-// Also gives up the buffers of `last_step`, if the work has tiles.
 template <class S>
 __device__ __forceinline__ void write_end_state(float (&state)[S::N / 2], const SweepParams& p, const Work& work,
-                                                uint32_t last_step, bool has_tiles, typename S::Shared& shared,
                                                 const Place& at) {
-  const bool at_cut = work.cut_after >= 0, is_wanted = uniform(!work.skips_end && (at_cut || p.boundary.final.ssm));
-  if constexpr (!S::kBackwards) {
-    if (is_wanted && !at_cut) write_last_token<S>(p, work, last_step, shared, at);
-  }
-  shared.tile_done[last_step].arrive_warp_if(has_tiles);
-  if (!is_wanted) return;
+  const bool at_cut = work.cut_after >= 0;
   if (has_gaps(p) && !uniform(at_cut)) [[unlikely]] {
     return visit_around_gaps(state, p, work, at, [&](float x, int channel, int column) {
       write(x, p.boundary.final.ssm, work.final_row, work.head, channel, column);

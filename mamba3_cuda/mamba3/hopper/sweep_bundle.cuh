@@ -29,9 +29,13 @@ __device__ __forceinline__ void lay_out_bundle(const SweepParams& p, typename S:
       if (lane >= distance) end_step += below;
     }
   }
-  if (steps > 0) shared.courses[member] = S::course_of(p, work, end_step - steps);
+  if (work.task == Task::kScan) {
+    Course course = S::course_of(p, work, steps > 0 ? end_step - steps : all_steps);
+    if (member + 1 == __popc(scanned)) course.extras |= Course::kLastScan;
+    shared.courses[member] = course;
+  }
   if (work.task != Task::kNothing) shared.works[member] = work;
-  if (lane >= __popc(with_tiles)) shared.courses[lane] = {.end_step = all_steps};
+  if (lane >= __popc(scanned)) shared.courses[lane] = {.end_step = all_steps};
   if (lane > 0) return;
   shared.courses[kBundleSize] = {.end_step = all_steps};
   shared.bundle = {.strand = {work.head, work.slice, work.summary},

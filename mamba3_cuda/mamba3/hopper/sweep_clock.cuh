@@ -12,19 +12,21 @@ __device__ __forceinline__ int key_panels(bool is_summary) {
   return (is_summary ? 1 : 2) * Tile<kRows, S::N>::kPanels;
 }
 
+__device__ __forceinline__ float read_initial_angle(const SweepParams& p, const Work& work, int angle) {
+  return *p.boundary.initial.angle.at<float>(angle_and_key_row(p, work), work.head, angle);
+}
+
 // Of the passes that go forward.
 template <int kBlocks>
 __device__ __forceinline__ void read_start_time(const SweepParams& p, const Work& work, float (&phase)[kBlocks],
-                                                float (&initial_angle)[kBlocks], int lane) {
+                                                int lane) {
 #pragma unroll
   for (int block = 0; block < kBlocks; ++block) {
     const int angle = kBlockAngles * block + lane;
-    phase[block] = initial_angle[block] = 0;
     if (angle >= p.shape.angles) continue;
     if (work.resumed) {
-      initial_angle[block] = *p.boundary.initial.angle.at<float>(angle_and_key_row(p, work), work.head, angle);
-      phase[block] = wrap(initial_angle[block] * (1 / kTwoPi));
-    } else if (work.cut_before >= 0 && !work.summary) {
+      phase[block] = wrap(read_initial_angle(p, work, angle) * (1 / kTwoPi));
+    } else {
       phase[block] = p.cuts.phases[work.at_cut(work.cut_before) * kMaxAngles + angle];
     }
   }
@@ -32,8 +34,7 @@ __device__ __forceinline__ void read_start_time(const SweepParams& p, const Work
 
 template <class S, int kBlocks>
 __device__ __forceinline__ void write_end_time(const SweepParams& p, const Work& work, const float (&phase)[kBlocks],
-                                               const float (&initial_angle)[kBlocks], float decay_sum, int lane) {
-  if (work.skips_end) return;
+                                               float decay_sum, int lane) {
   if (work.summary && lane == 0) p.cuts.decay_sums[work.at_cut(work.cut_after)] = decay_sum;
 #pragma unroll
   for (int block = 0; block < kBlocks; ++block) {
@@ -44,7 +45,9 @@ __device__ __forceinline__ void write_end_time(const SweepParams& p, const Work&
           phase[block];
     } else if (p.boundary.final.angle && work.slice == 0) {
       *p.boundary.final.angle.template at<float>(work.final_row, work.head, angle) =
-          work.steps > 0 ? to_state_angle(phase[block]) : initial_angle[block];
+          work.steps > 0 ? to_state_angle(phase[block])
+          : work.resumed ? read_initial_angle(p, work, angle)
+                         : 0;
     }
   }
 }
@@ -78,7 +81,7 @@ __device__ __forceinline__ void clock_role(const SweepParams& p, const Bundle& b
   const auto fetch_phase = [&](uint32_t step, int block) {
     return __uint_as_float(ptx::load_global_if<uint32_t>(step < course.end_step, recorded_phase(step, block)));
   };
-  float phase[kMaxBlocks] = {}, initial_angle[kMaxBlocks] = {}, decay_sum = 0;
+  float phase[kMaxBlocks] = {}, decay_sum = 0;
 #pragma unroll
   for (int block = 0; block < kMaxBlocks; ++block) {
     if (S::kBackwards && block < blocks) phase[block] = fetch_phase(0, block);
@@ -86,10 +89,18 @@ __device__ __forceinline__ void clock_role(const SweepParams& p, const Bundle& b
 
   uint32_t step = 0, turn = 0;  // of the ring of turns, through which a tile's second block goes ahead of its first
 #pragma unroll 1
-  for (uint32_t member = 0; member < bundle.scans; ++member) {
+  for (uint32_t member = 0;; ++member) {
     const Work& work = shared.works[member];
-    if constexpr (!S::kBackwards) read_start_time(p, work, phase, initial_angle, at.lane);
-    CheckpointSteps<S::kPass == Pass::kForward && !kPlainKeys> checkpoints(p, work, step);
+    if (step == course.end_step) course = S::course_at(shared, member);  // it has no tiles
+    const uint32_t extras = course.extras;
+    if constexpr (!S::kBackwards) {
+#pragma unroll
+      for (int block = 0; block < kMaxBlocks; ++block) phase[block] = 0;
+      if (extras & Course::kStartState) [[unlikely]]
+        read_start_time(p, work, phase, at.lane);
+    }
+    CheckpointSteps<S::kPass == Pass::kForward && !kPlainKeys> checkpoints(p, work, step,
+                                                                           extras & Course::kCheckpoints);
     for (const uint32_t end_step = course.end_step; step < end_step;) {
       if (checkpoints.is_due(step)) {
         float* const to = p.checkpoints.at_cuts.phases + checkpoints.take(p, work) * kMaxAngles + at.lane;
@@ -106,6 +117,7 @@ __device__ __forceinline__ void clock_role(const SweepParams& p, const Bundle& b
           ptx::load_box(shared.keys[stage].writers.address() + at.warp * KeyTile::kPanelBytes, map,
                         shared.keys_loaded[step], 64 * panel, here.token, 0, group, here.row);
         }
+        if (at.thread == 0) shared.remaining[stage] = here.remaining;
         if (S::kPass == Pass::kReplay && !strand.summary && at.warp < blocks) {
           *recorded_phase(step, at.warp) = at.warp == 0 ? phase[0] : phase[kMaxBlocks - 1];
         }
@@ -147,7 +159,9 @@ __device__ __forceinline__ void clock_role(const SweepParams& p, const Bundle& b
         decay_sum += clock.tile_decay();
       }
     }
-    if (at.warp == 0) write_end_time<S>(p, work, phase, initial_angle, decay_sum, at.lane);
+    if (at.warp == 0 && extras & Course::kEndState) [[unlikely]]
+      write_end_time<S>(p, work, phase, decay_sum, at.lane);
+    if (extras & Course::kLastScan) break;
   }
 }
 

@@ -39,6 +39,9 @@ struct alignas(16) Course {
   int end_token;  // of the sequence
   uint32_t end_step;
   int64_t record;
+  // What is special about the member. One without states costs the roles no look at its Work.
+  enum Extra : uint32_t { kStartState = 1, kEndState = 2, kCheckpoints = 4, kLastScan = 8 };
+  uint32_t extras;
   // For the state role of the backward:
   int left_out;        // as in RecordedStates
   uint32_t zero_step;  // whose state is left out
@@ -53,6 +56,7 @@ __device__ __forceinline__ Bundle uniform_copy(const Bundle& x) {
 template <bool kWithRecord>
 __device__ __forceinline__ Course uniform_copy(const Course& x) {
   Course copy{int(uniform(x.row)), uniform(x.token), int(uniform(x.end_token)), uniform(x.end_step)};
+  copy.extras = uniform(x.extras);
   if constexpr (kWithRecord) {
     copy.record = int64_t(uint64_t{uniform(x.record >> 32)} << 32 | uniform(x.record));
     copy.left_out = uniform(x.left_out), copy.zero_step = uniform(x.zero_step);
@@ -120,9 +124,10 @@ struct Sweep {
     Tile<kRows> scores[2];
     Turns<kTokens> turns[2];
     TokenScalars<kTokens> scalars[kKeyStages];
+    int remaining[kKeyStages];  // as in Stretch; guarded with the scalars
     Bundle bundle;
     Work works[kBundleSize];
-    Course courses[kBundleSize + 1];  // after those of the members with tiles, they are empty
+    Course courses[kBundleSize + 1];  // after those of the scans, they are empty
     ClockTotals totals;
     ChannelWeights weights;
     float2 column_sums[2][8][32];  // one row from each warp of the cluster
@@ -141,13 +146,19 @@ struct Sweep {
   static __device__ __forceinline__ Course course_of(const SweepParams& p, const Work& work, uint32_t first_step) {
     const int first_tile = kBackwards ? work.tiles - 1 - work.first_step : work.first_step;
     const RecordedStates& states = p.records.apart[kBackwards];
-    return {work.sequence.row,
-            work.sequence.begin + first_tile * kTokens - first_step * uint32_t(kTokenStep),
-            work.sequence.end,
-            first_step + work.steps,
-            work.first_record - int64_t{first_step} * (kBackwards ? -work.strands : work.strands),
-            states.left_out(work.sequence.index, kBackwards),
-            !states.has_ends && work.first_step == 0 ? first_step : UINT32_MAX};
+    const int every = p.checkpoints.split.segment_tiles;
+    const bool has_start = work.resumed || (work.cut_before >= 0 && !work.summary);
+    const bool has_end = !work.skips_end && (work.cut_after >= 0 || p.boundary.final.ssm);
+    const bool has_checkpoints = kPass == Pass::kForward && every > 0 && work.first_step + work.steps > every;
+    return {.row = work.sequence.row,
+            .token = work.sequence.begin + first_tile * kTokens - first_step * uint32_t(kTokenStep),
+            .end_token = work.sequence.end,
+            .end_step = first_step + work.steps,
+            .record = work.first_record - int64_t{first_step} * (kBackwards ? -work.strands : work.strands),
+            .extras =
+                has_start * Course::kStartState | has_end * Course::kEndState | has_checkpoints * Course::kCheckpoints,
+            .left_out = states.left_out(work.sequence.index, kBackwards),
+            .zero_step = !states.has_ends && work.first_step == 0 ? first_step : UINT32_MAX};
   }
 
   static __device__ __forceinline__ Course course_at(const Shared& shared, uint32_t member) {

@@ -28,7 +28,7 @@ struct Quad {
       };
 #pragma unroll
       for (int i = 1; i < kBlocks * kPieces && !kInterleaved; ++i)
-        flips_[i] = kept(offset(i / 2, i % 2) ^ offset(0, 0));
+        flips_[i] = ptx::opaque(offset(i / 2, i % 2) ^ offset(0, 0));
     }
 
     // `down` rows on, within an aligned run of rows.
@@ -127,18 +127,17 @@ __device__ __forceinline__ void rotation_role(const SweepParams& p, const Bundle
   const int blocks = angle_blocks(p.shape);
   const int own_quad = at.thread % 8, first_row = at.thread / 8 * 4, first_token = first_row % S::kTokens;
 
-  float bias[kSides][kMaxBlocks][8];
-  if constexpr (!kPlainKeys) read_biases<S, kInterleaved>(bias, p, bundle.strand.head, at);
-
   const int width = key_width(p.shape, {.interleaved = kInterleaved});
   const uint32_t first_offset = kept(Tile<kRows, S::N>::offset(first_row, Quad::column(own_quad, 0, width)));
   const typename Quad::Pieces pieces(own_quad, width);
   const uint32_t first_turn = kept((first_token * kBlockAngles + 4 * own_quad) * sizeof(uint32_t));
-  uint32_t turn = 0, member = 0;
-  Course course{};
+
+  float bias[kSides][kMaxBlocks][8];
+  if constexpr (!kPlainKeys) read_biases<S, kInterleaved>(bias, p, bundle.strand.head, at);
+
+  uint32_t turn = 0;
   for (uint32_t step = 0; step < bundle.steps; ++step) {
-    if (step == course.end_step) [[unlikely]]
-      course = S::course_at(shared, member++);
+    int remaining;
     const auto tile = [&](int side) {
       return shared.keys[step % S::kKeyStages].writers.address() + side * sizeof(Tile<kRows, S::N>);
     };
@@ -146,6 +145,7 @@ __device__ __forceinline__ void rotation_role(const SweepParams& p, const Bundle
     // all the roles together must fit in the instruction cache, which holds about 2,000 instructions on an H100.
     const auto transform = [&](int low, int high) {
       shared.turns_ready.wait(turn);
+      remaining = shared.remaining[step % S::kKeyStages];
       uint32_t offset = first_offset, turns_at = ptx::shared_address(&shared.turns[turn % 2]) + first_turn;
 #pragma unroll 1
       for (int pair = 0; pair < 2; ++pair, offset = pieces.move(offset, 0, 0, 2), turns_at += 2 * kTurnRowBytes) {
@@ -174,6 +174,7 @@ __device__ __forceinline__ void rotation_role(const SweepParams& p, const Bundle
     shared.keys_loaded.wait(step);
     if constexpr (kPlainKeys) {
       shared.turns_ready.wait(turn);  // for the scalars
+      remaining = shared.remaining[step % S::kKeyStages];
       shared.turns_free[turn++].arrive_warp();
     } else if (kMaxBlocks > 1 && blocks > 1) [[unlikely]] {
       transform(kMaxBlocks - 1, kMaxBlocks - 1);
@@ -182,7 +183,7 @@ __device__ __forceinline__ void rotation_role(const SweepParams& p, const Bundle
       transform(0, kMaxBlocks - 1);
     }
     // Rows past the end may hold the next sequence, NaNs and all.
-    if (const int remaining = S::remaining_at(course, step); remaining < S::kTokens) [[unlikely]] {
+    if (remaining < S::kTokens) [[unlikely]] {
 #pragma unroll 1
       for (int down = 0; down < 4; ++down) {
         if (first_token + down < remaining) continue;

@@ -1,5 +1,5 @@
 // The role of a sweep that makes the masked scores. It has the most time to spare, so its first warp also moves the
-// state role's tiles in and out.
+// state role's tiles in and out, and its second prefetches them.
 #pragma once
 
 #include "mamba3/hopper/mask.cuh"
@@ -14,48 +14,32 @@ class Porter {
                                     const Place& at)
       : p_(p), bundle_(bundle), shared_(shared), at_(at), own_end_step_(shared.courses[at.lane].end_step) {}
 
-  __device__ __forceinline__ void load(uint32_t step) const {
+  __device__ __forceinline__ void load(uint32_t step) {
     if (step >= bundle_.steps) return;
-    // The ring is too short to cover a trip to DRAM, so later tiles are called into L2. Other distances were
-    // not measured.
-    const uint32_t later_step = step + 2;
-    const Course course = course_at(step), later_course = course_at(later_step);
+    const Course& course = follow(incoming_, step);
     if (!ptx::elect()) return;
-    const auto& values = shared_.values[step % S::kValueStages];
     ptx::Barrier& loaded = shared_.values_loaded[step];
-    const Strand& strand = bundle_.strand;
-    const Stretch s = S::stretch_of(course, strand.head, step),
-                  later = S::stretch_of(later_course, strand.head, later_step);
-    const bool more = later_step < bundle_.steps;
-    const auto load_rows = [&](const auto& tile, const CUtensorMap& map) {
-      const int channel = kChannels * strand.slice;
-      ptx::load_box(tile.address(), map, loaded, channel, s.token, 0, s.head, s.row);
-      if (more) ptx::prefetch_box(map, channel, later.token, 0, later.head, later.row);
-    };
-    constexpr int kBytes = sizeof(Tile<S::kTokens>);
-    if constexpr (S::kBackwards) {
-      const bool with_v = p_.sums.mimo_v && !strand.summary;
-      loaded.arrive_expecting(sizeof(values.dy) + with_v * kBytes);
-      ptx::load_bytes(values.dy.address(), &S::record_of(p_, course, step).dy, sizeof(values.dy), loaded);
-      if (more) ptx::prefetch_bytes(&S::record_of(p_, later_course, later_step).dy, sizeof(values.dy));
-      if (with_v) load_rows(values.v_then_out, p_.v_map);
-    } else {
-      const bool with_z = p_.in.z && !strand.summary;
-      const int dy_ranks = S::kPass != Pass::kReplay || strand.summary ? 0 : p_.options.keep_ranks ? S::R : 1;
-      loaded.arrive_expecting((1 + with_z + dy_ranks) * kBytes);
-      load_rows(values.v, p_.v_map);
-      if (with_z) load_rows(values.z_then_out, p_.z_map);
-      if constexpr (S::kPass == Pass::kReplay) {
-        if (dy_ranks > 0) load_rows(values.dy, p_.dy_map);
-      }
-    }
+    loaded.arrive_expecting(bytes_);
+    for_each_input(
+        course, step,
+        [&](uint32_t to, const CUtensorMap& map, auto... place) { ptx::load_box(to, map, loaded, place...); },
+        [&](uint32_t to, const auto& from) { ptx::load_bytes(to, &from, sizeof(from), loaded); });
   }
 
-  // Waits for the tile's output, and returns once the buffer has been read.
-  __device__ __forceinline__ void store(uint32_t step) const {
+  // Calls a tile's inputs into L2.
+  __device__ __forceinline__ void prefetch(uint32_t step) {
+    if (step >= bundle_.steps) return;
+    const Course& course = follow(incoming_, step);
+    if (!ptx::elect()) return;
+    for_each_input(
+        course, step, [&](uint32_t, const CUtensorMap& map, auto... place) { ptx::prefetch_box(map, place...); },
+        [&](uint32_t, const auto& from) { ptx::prefetch_bytes(&from, sizeof(from)); });
+  }
+
+  // Returns once the buffer has been read.
+  __device__ __forceinline__ void store(uint32_t step) {
     const Strand& strand = bundle_.strand;
-    const Stretch s = S::stretch_of(course_at(step), strand.head, step);
-    shared_.tile_done.wait(step);
+    const Stretch s = S::stretch_of(follow(outgoing_, step), strand.head, step);
     ptx::fence_async_shared();
     if (strand.summary || !p_.out) return;
     const auto& tile = S::out_of(shared_.values[step % S::kValueStages]);
@@ -82,35 +66,84 @@ class Porter {
     }
   }
 
-  // Whole warps call this. The porter is at three steps at once, which may be of as many members.
-  __device__ __forceinline__ Course course_at(uint32_t step) const {
-    return S::course_at(shared_, __popc(__ballot_sync(kAllLanes, own_end_step_ <= step)));
+  // Moves `course` on to that of `step`. Whole warps call this. A trip to shared memory in every step would make the
+  // scores the slowest role, and the sweep a sixth slower on an H100.
+  __device__ __forceinline__ const Course& follow(Course& course, uint32_t step) const {
+    if (step >= course.end_step) [[unlikely]] {
+      course = S::course_at(shared_, __popc(__ballot_sync(kAllLanes, own_end_step_ <= step)));
+    }
+    return course;
   }
 
  private:
+  __device__ __forceinline__ bool is_summary() const { return bundle_.strand.summary; }
+  __device__ __forceinline__ bool takes_v() const { return !S::kBackwards || (p_.sums.mimo_v && !is_summary()); }
+  __device__ __forceinline__ bool takes_z() const { return !S::kBackwards && p_.in.z && !is_summary(); }
+  __device__ __forceinline__ bool takes_dy() const { return S::kPass == Pass::kReplay && !is_summary(); }
+
+  __device__ __forceinline__ int count_bytes() const {
+    const int tiles = takes_v() + takes_z() + (takes_dy() && p_.options.keep_ranks ? S::R : takes_dy());
+    return tiles * sizeof(Tile<S::kTokens>) + S::kBackwards * sizeof(BlockTile<kRows>);
+  }
+
+  template <class VisitBox, class VisitRecord>
+  __device__ __forceinline__ void for_each_input(const Course& course, uint32_t step, VisitBox visit_box,
+                                                 VisitRecord visit_record) const {
+    const auto& values = shared_.values[step % S::kValueStages];
+    const Stretch s = S::stretch_of(course, bundle_.strand.head, step);
+    const auto visit = [&](const auto& tile, const CUtensorMap& map) {
+      visit_box(tile.address(), map, kChannels * bundle_.strand.slice, s.token, 0, s.head, s.row);
+    };
+    if constexpr (S::kBackwards) {
+      visit_record(values.dy.address(), S::record_of(p_, course, step).dy);
+      if (takes_v()) visit(values.v_then_out, p_.v_map);
+    } else {
+      visit(values.v, p_.v_map);
+      if (takes_z()) visit(values.z_then_out, p_.z_map);
+      if constexpr (S::kPass == Pass::kReplay) {
+        if (takes_dy()) visit(values.dy, p_.dy_map);
+      }
+    }
+  }
+
   const SweepParams& p_;
   const Bundle& bundle_;
   typename S::Shared& shared_;
   const Place& at_;
   const uint32_t own_end_step_;  // of the member that has this lane's number
+  const int bytes_ = count_bytes();
+  Course incoming_{}, outgoing_{};
 };
 
-// Of a block of Q K' on the diagonal, the products within a token. The lanes with c = g / 2 have them.
-template <class S, class Eight>
-__device__ __forceinline__ void record_own_products(float (&to)[S::R][kRows], int first_rank, const Eight& products,
-                                                    const Place& at) {
-  constexpr int kRanks = S::kTokens == 8 ? 2 : 1;  // of the block's columns
+// The products within a token, from the blocks of Q K' on the diagonal. The lanes with c = g / 2 have them.
+template <class S>
+struct OwnProducts {
+  float products[S::R][2];  // by the key's rank, and the half of the warp's rows
+
+  template <class Eight>
+  __device__ __forceinline__ void take(int first_rank, const Eight& block, const Place& at) {
+    constexpr int kRanks = S::kTokens == 8 ? 2 : 1;  // of the block's columns
 #pragma unroll
-  for (int i = 0; i < 2 * kRanks; ++i) {
-    const int half = i % 2, octet = kRanks == 2 ? i / 2 : half, even = 4 * octet + 2 * half;
-    to[first_rank + i / 2][16 * at.warp + 8 * half + at.g] = at.g % 2 ? products[even + 1] : products[even];
+    for (int i = 0; i < 2 * kRanks; ++i) {
+      const int half = i % 2, octet = kRanks == 2 ? i / 2 : half, even = 4 * octet + 2 * half;
+      products[first_rank + i / 2][half] = at.g % 2 ? block[even + 1] : block[even];
+    }
   }
-}
+
+  // Comes after the step's fences, which would wait for these stores.
+  __device__ __forceinline__ void record(TileRecord<S::R>& to, const Place& at) const {
+#pragma unroll
+    for (int i = 0; i < 2 * S::R; ++i) {
+      ptx::store_global_if(at.c == at.g / 2, &to.own_products[i / 2][16 * at.warp + i % 2 * 8 + at.g],
+                           products[i / 2][i % 2]);
+    }
+  }
+};
 
 // scores = (Q K') * M
 template <class S>
-__device__ __forceinline__ void make_scores(const SweepParams& p, const Porter<S>& porter, uint32_t step,
-                                            typename S::Shared& shared, uint32_t fragment, const Place& at) {
+__device__ __forceinline__ void make_scores(uint32_t step, OwnProducts<S>& own, typename S::Shared& shared,
+                                            uint32_t fragment, const Place& at) {
   using T = typename S::T;
   const auto& tiles = shared.keys[step % S::kKeyStages];
   const auto &q = S::kBackwards ? tiles.writers : tiles.readers, &k = S::kBackwards ? tiles.readers : tiles.writers;
@@ -120,7 +153,6 @@ __device__ __forceinline__ void make_scores(const SweepParams& p, const Porter<S
 #pragma unroll
   for (int i = 0; i < S::N / 16; ++i) wgmma::multiply<T>(products, q.over_columns(i), k.over_columns(i), i > 0);
   wgmma::commit();
-  const Course course = S::kBackwards ? porter.course_at(step) : Course{};
   const Mask<S::kTokens> mask(shared.scalars[step % S::kKeyStages], at);
   shared.tile_done.template wait_before<2>(step);
   wgmma::wait<0>();
@@ -128,9 +160,7 @@ __device__ __forceinline__ void make_scores(const SweepParams& p, const Porter<S
   mask.for_each_block(
       [&](int first, uint32_t index, const MaskBlock& block, const auto& values) {
         store_masked<T>(shared.scores[step % 2], fragment, first + index, block, values);
-        if (S::kBackwards && block.is_diagonal && p.records.with_states && at.c == at.g / 2) {
-          record_own_products<S>(S::record_of(p, course, step).own_products, 16 * first / S::kTokens, values, at);
-        }
+        if (S::kBackwards && block.is_diagonal) own.take(16 * first / S::kTokens, values, at);
       },
       products);
   ptx::fence_async_shared();
@@ -140,21 +170,33 @@ __device__ __forceinline__ void make_scores(const SweepParams& p, const Porter<S
 template <class S>
 __device__ __forceinline__ void scores_role(const SweepParams& p, const Bundle& bundle, typename S::Shared& shared) {
   const Place at;
-  const Porter<S> porter(p, bundle, shared, at);
+  Porter<S> porter(p, bundle, shared, at);
   const uint32_t fragment = Tile<kRows>::fragment(at);
   for (auto& scores : shared.scores) clear(scores, fragment);
   // The porter's round reaches from the first loads to the last store.
   static_assert(S::kValueStages >= 2, "or it would start after the first tile");
   const int steps = bundle.steps;
+  Course course{};
   for (int step = 2 - S::kValueStages; step < steps + 2; ++step) {
-    if (!bundle.strand.summary && step >= 0 && step < steps) make_scores<S>(p, porter, step, shared, fragment, at);
-    if (at.warp != 0) continue;
-    if (step >= 2) {
-      porter.store(step - 2);
+    const bool has_scores = !bundle.strand.summary && step >= 0 && step < steps;
+    OwnProducts<S> own;
+    if (has_scores) make_scores<S>(step, own, shared, fragment, at);
+    const int incoming = step - 2 + S::kValueStages;
+    if (at.warp == 0) {
+      if (step >= 2) {
+        if (!has_scores) shared.tile_done.wait(step - 2);  // or make_scores has
+        porter.store(step - 2);
+        __syncwarp();
+      }
+      porter.load(incoming);
       __syncwarp();
     }
-    porter.load(step - 2 + S::kValueStages);
+    // The ring is too short to cover a trip to DRAM. Other distances were not measured. In a summary, nothing holds the
+    // second warp back.
+    if (at.warp == !bundle.strand.summary) porter.prefetch(incoming + 2);
     __syncwarp();
+    if (S::kBackwards && has_scores && p.records.with_states)
+      own.record(S::record_of(p, porter.follow(course, step), step), at);
   }
 }
 

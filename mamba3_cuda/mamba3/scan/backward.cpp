@@ -50,7 +50,7 @@ cudaError_t launch_sweeps(const Path& path, const BackwardContext& c, const Chec
                  .heads = c.heads,
                  .split = c.schedule.split,
                  .cuts = c.buffers.cuts,
-                 .listing = c.buffers.listing};
+                 .listing = c.buffers.replay_listing};
   if (checkpoints.bytes > 0) sweep.split = checkpoints.split, sweep.cuts = checkpoints.from_head(c.shape, c.first_head);
   const Staging& staging = c.buffers.staging;
   MAMBA3_TRY(path.launch_preparation(sweep, staging, stream));
@@ -58,6 +58,7 @@ cudaError_t launch_sweeps(const Path& path, const BackwardContext& c, const Chec
   if (!c.buffers.records.with_states && !c.gradients.v && !c.gradients.mimo_v && !c.initial.ssm) return cudaSuccess;
   sweep.boundary = {.initial = {.ssm = c.dfinal.ssm}, .final = {.ssm = ssm_in(c.buffers.initial_dssm)}};
   sweep.out = c.gradients.v, sweep.split = c.schedule.split, sweep.cuts = c.buffers.cuts;
+  sweep.listing = c.buffers.adjoint_listing;
   return path.launch_sweep(Pass::kAdjoint, sweep, staging, stream);
 }
 
@@ -81,13 +82,13 @@ cudaError_t launch_scan(const Path& path, const BackwardParams& params, const De
   BackwardContext c{params, schedule, take_backward_buffers(arena, path.spec, shape, device, schedule, needs),
                     needs.angles_per_head};
 
-  if (c.buffers.listed_tiles) MAMBA3_TRY(launch_tile_listing(c, stream));
   MAMBA3_TRY(launch_opening(c, stream));
   for (c.first_chunk = 0; c.first_chunk < schedule.chunks; c.first_chunk += schedule.round_chunks) {
     c.chunks = std::min(schedule.round_chunks, schedule.chunks - c.first_chunk);
     c.first_head = schedule.first_head(shape, c.first_chunk);
     c.heads = schedule.first_head(shape, c.first_chunk + c.chunks) - c.first_head;
     MAMBA3_TRY(launch_sweeps(path, c, checkpoints, stream));
+    if (c.buffers.listed_tiles && c.first_chunk == 0) MAMBA3_TRY(launch_tile_listing(c, stream));
     if (needs.initial_state || needs.final_state) MAMBA3_TRY(launch_edges(c, stream));
     if (needs.gradient_kernel) MAMBA3_TRY(path.launch_gradient(c, stream));
   }

@@ -18,7 +18,7 @@ struct BackwardContext : BackwardParams {
   }
 };
 
-// For packed sequences. Comes before the gradient kernel.
+// For packed sequences. Comes after the first sweeps, and before the gradient kernel.
 cudaError_t launch_tile_listing(const BackwardContext& context, cudaStream_t stream);
 
 // Clears the sums, and lays out the strands' weights if the gradient kernel reads them.

@@ -166,18 +166,18 @@ __device__ void close_keys(const BackwardContext& p, int64_t index) {
   write_four(dk, p.gradients.k, group_row, column, shape.d_state);
 }
 
-// A job over (B, heads, S), in which a block has `tokens` tokens of one head.
+// A job over (B, heads, S), in which a block has `tokens` places in a row. So short rows share a block.
 struct TokenJob {
   int heads, tokens;
 
   constexpr int64_t blocks(const Shape& shape) const {
-    return shape.batch * heads * ceil_div<int64_t>(shape.seqlen, tokens);
+    return ceil_div<int64_t>(shape.batch * heads * shape.seqlen, tokens);
   }
 
-  // The row, the head and the first token.
-  __device__ int3 locate(const Shape& shape, uint32_t block) const {
-    const uint32_t per_head = ceil_div<uint32_t>(shape.seqlen, tokens), line = block / per_head;
-    return {int(line / heads), int(line % heads), int(block % per_head * tokens)};
+  // The row, the head and the token of one of the block's places. The last block may have rows past the batch.
+  __device__ int3 locate(const Shape& shape, uint32_t block, int own) const {
+    const uint64_t place = uint64_t{block} * tokens + own, line = place / shape.seqlen, row = line / heads;
+    return {int(row), int(line - row * heads), int(place - line * shape.seqlen)};
   }
 };
 
@@ -189,9 +189,8 @@ constexpr TokenJob angles_job(const BackwardContext& p) {
 // gamma = mix dt and rest = (1 - mix) dt, with mix = sigmoid(trap)
 __device__ void close_scalars(const BackwardContext& p, uint32_t block) {
   const Shape& shape = p.shape;
-  const auto [row, head, first_token] = scalars_job(p).locate(shape, block);
-  const int token = first_token + threadIdx.x;
-  if (token >= shape.seqlen) return;
+  const auto [row, head, token] = scalars_job(p).locate(shape, block, threadIdx.x);
+  if (row >= shape.batch) return;
   float dadt = 0, ddt = 0, dtrap = 0;
   if (is_in_sequence(p, token)) {
     const float4 sums =
@@ -211,10 +210,9 @@ __device__ void close_scalars(const BackwardContext& p, uint32_t block) {
 
 __device__ void close_angles(const BackwardContext& p, uint32_t block) {
   const Shape& shape = p.shape;
-  const auto [row, head, first_token] = angles_job(p).locate(shape, block);
-  const int token = first_token + 4 * threadIdx.x / kBlockAngles,
-            parts = (p.angles_per_head ? 1 : p.schedule.chunks) * p.schedule.key_layers;
-  if (token >= shape.seqlen) return;
+  const auto [row, head, token] = angles_job(p).locate(shape, block, 4 * threadIdx.x / kBlockAngles);
+  const int parts = (p.angles_per_head ? 1 : p.schedule.chunks) * p.schedule.key_layers;
+  if (row >= shape.batch) return;
   const bool counts = is_in_sequence(p, token);
   const int64_t plane = shape.batch * shape.seqlen * kBlockAngles, part_floats = angle_blocks(shape) * plane;
   const float* from = p.buffers.angle_sums + head * parts * part_floats + (row * shape.seqlen + token) * kBlockAngles;

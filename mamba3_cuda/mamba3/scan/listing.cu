@@ -56,14 +56,13 @@ __device__ __noinline__ int64_t cost_of(const SweepJob& p, int item) {
 // An item that costs a whole share is a bundle. The others are strung together in their order, and the string is cut
 // after each share and after each `size` of them. The costliest bundle starts first, because it would keep the card
 // waiting if it started late.
-__global__ void __launch_bounds__(kThreads) list_bundles_kernel(const __grid_constant__ SweepJob p) {
+__device__ void list_bundles(const SweepJob& p) {
   // By slot. The pieces of the string take the first slots, and the costly items the last. Some stay empty.
   __shared__ int firsts[kThreads], ends[kThreads];
   __shared__ int64_t costs_before[kThreads], costs[kThreads];
   const Bundling& bundling = p.split.bundling;
   const int own = threadIdx.x, slots = bundling.slots();
   firsts[own] = ends[own] = costs_before[own] = costs[own] = 0;
-  ptx::follow_earlier_grids();
   if (p.split.cuts > 0) {
     const bool pays = pays_to_cut(p);
     if (own == 0) *p.listing.makes_cuts = pays;
@@ -109,13 +108,12 @@ __global__ void __launch_bounds__(kThreads) list_bundles_kernel(const __grid_con
   if (ahead < bundling.bundles) p.listing.bundles[ahead] = {firsts[own], ends[own] - firsts[own]};
 }
 
-__global__ void __launch_bounds__(kThreads) list_tiles_kernel(const __grid_constant__ BackwardContext p) {
+__device__ void list_tiles(const BackwardContext& p) {
   __shared__ Sequence own_sequences[kThreads];
   __shared__ int64_t first_tiles[kThreads];
   const Sequences sequences{p.shape, p.in.cu_seqlens};
   const int own = threadIdx.x, tokens = tile_tokens(p.shape);
   const int64_t room = p.schedule.tiles;  // which only sequences that overlap can exceed
-  ptx::follow_earlier_grids();
   int64_t count = 0;
   for (int first = 0; first < p.shape.sequences; first += kThreads) {
     const Sequence sequence = first + own < p.shape.sequences ? sequences[first + own] : Sequence{};
@@ -135,14 +133,35 @@ __global__ void __launch_bounds__(kThreads) list_tiles_kernel(const __grid_const
   if (own == 0) *p.buffers.used_tiles = min(count, room);
 }
 
+struct BundleParams : SweepJob {
+  bool follows_own_grid;
+};
+
+// A grid of the same call has started only once the caller's own had ended. So a listing after one has all that it
+// needs, and runs beside it. It waits at its end, for the grids after it.
+__global__ void __launch_bounds__(kThreads) list_bundles_kernel(const __grid_constant__ BundleParams p) {
+  if (!p.follows_own_grid) ptx::follow_earlier_grids();
+  ptx::let_later_grids_start();
+  list_bundles(p);
+  ptx::follow_earlier_grids();
+}
+
+__global__ void __launch_bounds__(kThreads) list_tiles_kernel(const __grid_constant__ BackwardContext p) {
+  ptx::let_later_grids_start();
+  list_tiles(p);
+  ptx::follow_earlier_grids();
+}
+
 }  // namespace
 
-cudaError_t launch_bundle_listing(const SweepJob& job, bool starts_early, cudaStream_t stream) {
-  if (!job.shape.packed || job.shape.sequences == 0 || job.split.cuts + job.split.bundling.shares == 0) {
+cudaError_t launch_bundle_listing(Pass pass, const SweepJob& job, bool starts_early, cudaStream_t stream) {
+  if (!job.shape.packed || job.shape.sequences == 0 || job.first_head > 0 ||
+      job.split.cuts + job.split.bundling.shares == 0) {
     return cudaSuccess;
   }
   const Grid grid{.blocks = 1, .threads = kThreads, .starts_early = starts_early};
-  return launch(reinterpret_cast<const void*>(list_bundles_kernel), grid, job, stream);
+  return launch(reinterpret_cast<const void*>(list_bundles_kernel), grid,
+                BundleParams{job, pass == Pass::kAdjoint || (job.has_rates && job.shape.seqlen > 0)}, stream);
 }
 
 cudaError_t launch_tile_listing(const BackwardContext& context, cudaStream_t stream) {

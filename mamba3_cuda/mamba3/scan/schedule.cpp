@@ -133,7 +133,6 @@ CutBuffers take_cut_buffers(Arena& arena, const Shape& shape, int heads, const S
           arena.take<float>(count * pitch), arena.take<float>(count)};
 }
 
-// For sweeps that have no more than these.
 Listing take_listing(Arena& arena, const Shape& shape, int64_t items) {
   if (!shape.packed) return {};
   const int64_t bundles = std::min<int64_t>(items, kMostListedBundles);
@@ -272,7 +271,8 @@ BackwardBuffers take_backward_buffers(Arena& arena, const PathSpec& path, const 
   };
   const bool lists_tiles = shape.packed && needs.gradient_kernel;
   BackwardBuffers buffers{
-      .listing = take_listing(arena, shape, schedule.bundled_items),
+      .replay_listing = take_listing(arena, shape, schedule.bundled_items),
+      .adjoint_listing = take_listing(arena, shape, shape.sequences),
       .listed_tiles = lists_tiles ? arena.take<ListedTile>(schedule.tiles) : nullptr,
       .used_tiles = lists_tiles ? arena.take<int64_t>(1) : nullptr,
       .cuts = take_cut_buffers(arena, shape, schedule.round_heads, schedule.split),

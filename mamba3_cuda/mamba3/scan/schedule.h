@@ -200,7 +200,7 @@ struct BackwardSchedule {
   int key_layers;                   // that add to the same columns
   int span;                         // as in Staging
   int64_t sweep_items, gate_items;  // of ChannelSums: for mimo_v, and for the others
-  int bundled_items;                // the most of either sweep
+  int bundled_items;                // of the replay
   int64_t tiles;                    // for packed sequences an upper bound
   int64_t tile_runs;                // a block takes every so many-th tile, and has one sum of the biases for them
   int chunks, round_chunks;
@@ -218,7 +218,7 @@ enum TokenGradient { kOfAdt, kOfGamma, kOfRest, kOfPhaseStep, kTokenGradients };
 
 // A null buffer is not needed. "Part" is a chunk and a key layer.
 struct BackwardBuffers {
-  Listing listing;
+  Listing replay_listing, adjoint_listing;
   ListedTile* listed_tiles;
   int64_t* used_tiles;
   CutBuffers cuts;

@@ -33,8 +33,8 @@ struct SweepJob {
   int first_block;  // the number of this launch's first among all of the sweep
 };
 
-// Fills in the job's Listing, if it needs one.
-cudaError_t launch_bundle_listing(const SweepJob& job, bool starts_early, cudaStream_t stream);
+// Fills in the job's Listing, if it needs one. That of the first heads serves the later ones too.
+cudaError_t launch_bundle_listing(Pass pass, const SweepJob& job, bool starts_early, cudaStream_t stream);
 
 // In the states at the cuts, the halves of a rotary pair lie within the same run of `pair_span` columns.
 cudaError_t launch_chain(Pass pass, const SweepJob& job, int pair_span, bool starts_early, cudaStream_t stream);
@@ -60,7 +60,7 @@ cudaError_t launch_stages(Pass pass, const void* kernel, Grid grid, Params& para
     }
     return cudaSuccess;
   }
-  MAMBA3_TRY(launch_bundle_listing(params, grid.starts_early, stream));
+  MAMBA3_TRY(launch_bundle_listing(pass, params, grid.starts_early, stream));
   MAMBA3_TRY(sweep(0, leads + later + 2 * shape.packed * strands, !split.at_checkpoints));
   if (split.at_checkpoints) return cudaSuccess;
   if (split.cuts_per_row > 1) MAMBA3_TRY(launch_chain(pass, params, pair_span, grid.starts_early, stream));

@@ -30,6 +30,8 @@ __device__ __forceinline__ bool find_segment(const SweepJob& p, int item, int to
   const int cut = item - static_cast<int>(p.shape.sequences);
   const int span = split.segment_tiles * tokens, batch = p.shape.batch;
   if (p.shape.sequences == 0) return false;
+  const bool makes_cuts = split.cuts > 0 && (!p.shape.packed || *p.listing.makes_cuts);
+  if (cut >= 0 && !makes_cuts) return false;
   if (cut < 0) {
     segment.sequence = sequences[item];
   } else if (p.shape.packed) {
@@ -40,9 +42,7 @@ __device__ __forceinline__ bool find_segment(const SweepJob& p, int item, int to
   segment.tiles = segment.steps = ceil_div(segment.sequence.length(), tokens);
   segment.first_step = 0;
   segment.cut_before = segment.cut_after = -1;
-  if (split.cuts == 0 || segment.tiles <= split.lead_tiles || (p.shape.packed && !*p.listing.makes_cuts)) {
-    return cut < 0;
-  }
+  if (!makes_cuts || segment.tiles <= split.lead_tiles) return cut < 0;
 
   const int first_cut = first_cut_of(p.shape, segment.sequence, span);
   if (cut >= 0) {
@@ -87,9 +87,10 @@ template <bool kWritesAny>
 class CheckpointSteps {
  public:
   // Whole warps call this and `take`. The block's step `first` is the work's first.
-  __device__ __forceinline__ CheckpointSteps(const SweepJob& p, const Work& work, uint32_t first = 0) {
+  __device__ __forceinline__ CheckpointSteps(const SweepJob& p, const Work& work, uint32_t first = 0,
+                                             bool may_have_any = true) {
     const int every = p.checkpoints.split.segment_tiles;
-    if (!kWritesAny || every == 0) return;
+    if (!kWritesAny || every == 0 || !may_have_any) return;
     const int taken = work.first_step == 0 ? 0 : (work.first_step - 1) / every;
     next_ = uniform(work.summary ? kNever : first + (taken + 1) * every - work.first_step);
     taken_ = uniform(taken);
