@@ -35,7 +35,7 @@ from torch.utils.checkpoint import checkpoint
 
 MIB = 2**20
 # Decays slow enough that a wrong checkpoint shows in all of the next segment.
-DENSE = {"batch": 2, "seqlen": 2500, "nheads": 16, "decay": 0.05}
+DENSE = {"batch": 2, "seqlen": 2500, "nheads": 32, "decay": 0.05}
 PACKED = {"lengths": (1100, 0, 2500, 17, 450), "nheads": 32, "decay": 0.05}
 
 
@@ -71,7 +71,7 @@ def test_a_compiled_forward_hands_them_to_its_backward(is_dynamic):
         with OurOperators() as operators:
             y.backward(torch.ones_like(y))
     ((_, arguments),) = operators.calls
-    assert 0 < planned_bytes(2, 2500, 16) <= arguments["checkpoints"].numel() < 9.2 * MIB
+    assert 0 < planned_bytes(2, 2500, 32) <= arguments["checkpoints"].numel() < 9.2 * MIB
 
 
 @cases.parametrize(
@@ -148,7 +148,7 @@ def test_a_graph_replays_them_with_new_bounds(target):
 
 @on(HOPPER, FRAGMENTS)
 def test_the_layer_keeps_them(target):
-    layer = make_layer(target, nheads=16)
+    layer = make_layer(target, nheads=32)
     u, dy = make_input(layer, 2, 2500), make_input(layer, 2, 2500)
     got, kept = with_kept_bytes(lambda: results_of(layer, layer, u, dy))
     assert kept > 0
