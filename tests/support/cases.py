@@ -200,6 +200,15 @@ _CROWDED = [
     {"batch": 5, "seqlen": 333, "nheads": 64, "state": True},
     {"batch": 3, "seqlen": 301, "nheads": 64, "rank": 2, "ngroups": 8, "d_state": 64},
     {"lengths": (700, 900, 30, 500), "nheads": 32},  # planned with cuts, but none is long enough for one
+    # The card chooses its own cuts: a few short segments at the end of one sequence, and then in two of many.
+    {
+        "lengths": (1500, 9, 512, 2777, 32, 350, 1, 1025, 166, 1820),
+        "nheads": 32,
+        "rank": 4,
+        "state": True,
+        "decay": 0.05,
+    },
+    {"lengths": (*[0, 1] * 20, 2100, *[0] * 1100, 70, 1500), "nheads": 16, "rank": 2, "decay": 0.05},
     {"lengths": RAGGED * 3, "nheads": 32, "state": True},
     # Long enough for the angles to be squashed ahead of the sweep.
     {"batch": 3, "seqlen": 1601, "nheads": 48, "num_angles": 19, "state": True},

@@ -28,9 +28,10 @@ __global__ void __launch_bounds__(kChainThreads) chain_kernel(const __grid_const
   ptx::follow_earlier_grids();
   Segment segment;
   if (!find_segment(p, p.shape.sequences + first_cut, tile_tokens(p.shape), segment)) return;
-  if (segment.first_step != p.split.lead_tiles) return;
+  const Listing::Cuts split = cuts_of(p);
+  if (segment.first_step != split.lead_tiles) return;
   if (is_padding(p.boundary, state_row_of(p.boundary, segment.sequence))) return;
-  const int cuts = ceil_div(segment.tiles - p.split.lead_tiles, p.split.segment_tiles);
+  const int cuts = ceil_div(segment.tiles - split.lead_tiles, split.segment_tiles);
 
   const int index = blockIdx.x % parts * kChainThreads + threadIdx.x, channel = index / (N / 4),
             angle = index % (N / 4) * 2;

@@ -31,16 +31,89 @@ __device__ int64_t sum_before(int64_t x, int64_t& total) {
   return before;
 }
 
-// A cut call takes as long as a lead and a segment, so cutting pays only if some sequence is longer than that. A replay
-// at checkpoints loses nothing by a cut.
-__device__ bool pays_to_cut(const SweepJob& p) {
-  const Sequences sequences{p.shape, p.in.cu_seqlens};
-  const int64_t longest_uncut = int64_t{p.split.lead_tiles + p.split.segment_tiles} * tile_tokens(p.shape);
-  bool pays = p.split.at_checkpoints;
-  for (int index = threadIdx.x; index < p.shape.sequences; index += kThreads) {
-    pays |= sequences[index].length() > longest_uncut;
+__device__ int tiles_of(const SweepJob& p, int index) {
+  if (index >= p.shape.sequences) return 0;
+  return ceil_div(Sequences{p.shape, p.in.cu_seqlens}[index].length(), tile_tokens(p.shape));
+}
+
+// The time of a sweep whose sequences cost `total` when they are whole, or infinity if these cuts are none or too many.
+// `long_tiles` has at least those that are longer than the lead.
+__device__ float time_with_cuts(const Split& split, int lead, int segment, float total, const int* long_tiles,
+                                int count) {
+  constexpr float kWave = kWaveCost, kSummary = kSummaryCost;
+  int64_t cuts = 0;
+  int longest_segment = 0;
+  // The sequences come in any order, so they are summed as integers, or the choice would not repeat.
+  int64_t all_summaries = 0, later_tiles = 0;
+  for (int i = 0; i < count; ++i) {
+    const int rest = long_tiles[i] - lead;
+    if (rest <= 0) continue;
+    const int summaries = (rest - 1) / segment;  // the last segment needs none
+    cuts += summaries + 1, longest_segment = max(longest_segment, min(rest, segment));
+    all_summaries += summaries, later_tiles += rest;
   }
-  return __syncthreads_or(pays);
+  if (cuts == 0 || cuts > split.cuts) return INFINITY;
+  const float summary = all_summaries > 0 ? kSummary * segment : 0;
+  const float first_launch = total - later_tiles + all_summaries * (summary + kWave);
+  return fmaxf(fmaxf(lead, summary) + kWave, first_launch / split.blocks_per_strand) + longest_segment + kWave +
+         float{kChainCost};
+}
+
+// Cuts pay if the longest sequence would keep the card waiting. Each thread prices one pair of lengths around the time
+// of an even sweep. Returns the best pair, or a lead of 0 for no cuts.
+__device__ int2 choose_lead_and_segment(const SweepJob& p) {
+  // The estimate takes the first launch's blocks to fill the card evenly, which they never quite do.
+  constexpr float kWorthwhile = 0.92f, kShortestLead = 0.4f, kLongestLead = 1.15f;
+  __shared__ int longest, long_count, long_tiles[kThreads];
+  __shared__ uint32_t best;  // the high bits of a time, and the thread that has it
+  __shared__ int2 chosen;
+  const int own = threadIdx.x;
+  if (own == 0) longest = long_count = 0, best = UINT32_MAX;
+  __syncthreads();
+  int64_t own_cost = 0, total = 0;
+  int own_longest = 0;
+  for (int index = own; index < p.shape.sequences; index += kThreads) {
+    const int tiles = tiles_of(p, index);
+    own_cost += tiles + min(tiles, int(kWaveCost)), own_longest = max(own_longest, tiles);  // short ones share a start
+  }
+  own_longest = __reduce_max_sync(kAllLanes, own_longest);
+  if (own % 32 == 0) atomicMax(&longest, own_longest);
+  sum_before(own_cost, total);
+  const float even = total / p.split.blocks_per_strand, to_beat = kWorthwhile * (longest + float{kWaveCost});
+  if (even >= to_beat) return {};
+
+  const int shortest_lead = int(kShortestLead * even) + 1;
+  for (int index = own; index < p.shape.sequences; index += kThreads) {
+    const int tiles = tiles_of(p, index), place = tiles > shortest_lead ? atomicAdd(&long_count, 1) : kThreads;
+    if (place < kThreads) long_tiles[place] = tiles;
+  }
+  __syncthreads();
+  if (long_count > kThreads) return {};
+  const float longest_segment = fminf(float(total) / p.split.cuts, longest);
+  const int2 lengths{shortest_lead + int(own / 32 * (kLongestLead - kShortestLead) * even / 31),
+                     max(int{kShortestSegment}, int(ceilf((own % 32 + 1) * longest_segment / 32)))};
+  const float time = time_with_cuts(p.split, lengths.x, lengths.y, total, long_tiles, long_count);
+  const uint32_t entry = time < to_beat ? __float_as_uint(time) / kThreads * kThreads + own : UINT32_MAX;
+  const uint32_t warps_best = __reduce_min_sync(kAllLanes, entry);
+  if (own % 32 == 0) atomicMin(&best, warps_best);
+  __syncthreads();
+  if (best == UINT32_MAX) return {};
+  if (entry == best) chosen = lengths;
+  __syncthreads();
+  return chosen;
+}
+
+__device__ void list_cuts(const SweepJob& p) {
+  const auto [lead, segment] = choose_lead_and_segment(p);
+  int64_t count = 0;
+  for (int first = 0; lead > 0 && first < p.shape.sequences; first += kThreads) {
+    const int index = first + threadIdx.x, cuts = ceil_div(max(tiles_of(p, index) - lead, 0), segment);
+    const int first_cut = sum_before(cuts, count);
+    if (cuts > 0) p.listing.first_cuts[index] = first_cut;
+    for (int cut = 0; cut < cuts; ++cut) p.listing.cut_sequences[first_cut + cut] = index;
+  }
+  if (threadIdx.x == 0) *p.listing.cuts = {lead, segment, int(count)};
+  __syncthreads();
 }
 
 // In quarters of a scanned tile.
@@ -63,11 +136,7 @@ __device__ void list_bundles(const SweepJob& p) {
   const Bundling& bundling = p.split.bundling;
   const int own = threadIdx.x, slots = bundling.slots();
   firsts[own] = ends[own] = costs_before[own] = costs[own] = 0;
-  if (p.split.cuts > 0) {
-    const bool pays = pays_to_cut(p);
-    if (own == 0) *p.listing.makes_cuts = pays;
-    __syncthreads();
-  }
+  if (has_listed_cuts(p)) list_cuts(p);
   if (bundling.shares == 0) return;
 
   const int64_t first_cost = cost_of(p, own);

@@ -10,13 +10,11 @@ namespace mamba3::scan {
 namespace {
 
 // Times, in the unit of kWaveCost.
-constexpr double kSummaryCost = 0.55;   // of one summarised tile
-constexpr double kChainCost = 4;        // of two more launches, besides their waves
 constexpr double kHandOverCost = 0.5;   // of a state's trip through memory
 constexpr double kLoneBlockCost = 0.7;  // of a tile in a block that has to itself an SM that could hold two
 constexpr double kItemCost = 0.25;      // of going on to a bundle's next item
 constexpr double kWorthwhile = 0.96;    // of a simpler plan's time
-constexpr int kShortestSegment = 4, kMostSplitWaves = 4, kMostRelaySegments = 8, kMostRelayWaves = 8;
+constexpr int kMostSplitWaves = 4, kMostRelaySegments = 8, kMostRelayWaves = 8;
 
 // Packed bundles are uneven, so there should be several waves of them. Other counts were not measured.
 constexpr int kPackedWaves = 4, kFewestShares = 4, kMostSharesPerItem = 4;
@@ -40,8 +38,10 @@ int count_tiles(const Shape& shape) { return ceil_div<int64_t>(shape.seqlen, til
 
 Bundling bundle_packed(int items, const SweepSpec& sweep, int strands, const Device& device) {
   const int size = sweep.bundle_size, filling = kPackedWaves * device.sm_count * sweep.resident_blocks / strands;
-  const int shares =
-      size == 1 ? 1 : std::min<int64_t>(std::max(filling, kFewestShares), int64_t{kMostSharesPerItem} * items);
+  // A few items take no more blocks with small shares, and then only the least of them are strung together.
+  const int64_t finest = int64_t{kMostSharesPerItem} * items;
+  const int64_t wanted = items <= filling ? finest : std::min<int64_t>(std::max(filling, kFewestShares), finest);
+  const int shares = size == 1 ? 1 : std::clamp<int64_t>(wanted, 0, kMostListedBundles / 2);
   const Bundling listed{items, std::min(items, shares + (items - 1) / size), size, shares};
   return items > 1 && listed.slots() <= kMostListedBundles ? listed : Bundling{items, ceil_div(items, size), size};
 }
@@ -82,17 +82,16 @@ Split choose_split(const SweepSpec& sweep, const Shape& shape, int heads, const 
     if (time >= best.time * kWorthwhile) return;
     best = {lead, segment, cuts_per_row, static_cast<int>(cuts_per_row * shape.batch), relay_blocks, time};
     best = with_bundling(best, sweep, shape, heads, device);
+    best.blocks_per_strand = float(places) / strands;
   };
 
-  // A lead this long ends together with the summaries. Packed cuts are found by position, which needs equal lengths.
-  const double lead_share = shape.packed ? 1 : kSummaryCost;
+  // A lead this long ends together with the summaries.
   for (int count = 1; count <= (shape.packed ? 1 : kMostSplitWaves); ++count) {
     const int64_t blocks_per_strand = count * places / strands;
-    const int segment = std::max<int>(kShortestSegment, std::ceil(tiles / (blocks_per_strand + lead_share)));
-    const int lead = std::ceil(segment * lead_share);
+    const int segment = std::max<int>(kShortestSegment, std::ceil(tiles / (blocks_per_strand + kSummaryCost)));
+    const int lead = std::ceil(segment * kSummaryCost);
     if (blocks_per_strand < 2 || lead + segment >= tiles) continue;
-    const int cuts =
-        shape.packed ? shape.seqlen / (int64_t{segment} * tile_tokens(shape)) : ceil_div(tiles - lead, segment);
+    const int cuts = ceil_div(tiles - lead, segment);
     const double each_stage = waves(strands * std::min<int64_t>(cuts, blocks_per_strand));
     consider(each_stage * ((lead + segment) * tile + 2 * kWaveCost) + kChainCost, lead, segment, cuts, 0);
   }
@@ -133,10 +132,11 @@ CutBuffers take_cut_buffers(Arena& arena, const Shape& shape, int heads, const S
           arena.take<float>(count * pitch), arena.take<float>(count)};
 }
 
-Listing take_listing(Arena& arena, const Shape& shape, int64_t items) {
+Listing take_listing(Arena& arena, const Shape& shape, int64_t items, const Split& split) {
   if (!shape.packed) return {};
   const int64_t bundles = std::min<int64_t>(items, kMostListedBundles);
-  return {arena.take<int>(1), arena.take<Listing::Bundle>(bundles), arena.take<int>(items)};
+  return {arena.take<Listing::Cuts>(1), arena.take<int>(split.cuts > 0 ? shape.sequences : 0),
+          arena.take<int>(split.cuts), arena.take<Listing::Bundle>(bundles), arena.take<int>(items)};
 }
 
 // The tiles that are not their sequence's first. As many are not its last.
@@ -214,7 +214,7 @@ ForwardBuffers take_forward_buffers(Arena& arena, const PathSpec& path, const Sh
           ? std::array<Portion, 2>{{{0, shape.heads, whole_sequences(sweep, shape, shape.heads, device)}}}
           : choose_portions(sweep, shape, device)};
   for (Portion& portion : buffers.portions) portion.cuts = take_cut_buffers(arena, shape, portion.heads, portion.split);
-  buffers.listing = take_listing(arena, shape, shape.sequences);
+  buffers.listing = take_listing(arena, shape, shape.sequences, buffers.portions[0].split);
   buffers.staging = path.take_forward_staging(arena, shape, device, buffers.portions[0].split, needs);
   return buffers;
 }
@@ -271,8 +271,8 @@ BackwardBuffers take_backward_buffers(Arena& arena, const PathSpec& path, const 
   };
   const bool lists_tiles = shape.packed && needs.gradient_kernel;
   BackwardBuffers buffers{
-      .replay_listing = take_listing(arena, shape, schedule.bundled_items),
-      .adjoint_listing = take_listing(arena, shape, shape.sequences),
+      .replay_listing = take_listing(arena, shape, schedule.bundled_items, schedule.split),
+      .adjoint_listing = take_listing(arena, shape, shape.sequences, schedule.split),
       .listed_tiles = lists_tiles ? arena.take<ListedTile>(schedule.tiles) : nullptr,
       .used_tiles = lists_tiles ? arena.take<int64_t>(1) : nullptr,
       .cuts = take_cut_buffers(arena, shape, schedule.round_heads, schedule.split),

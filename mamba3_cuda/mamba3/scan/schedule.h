@@ -9,7 +9,10 @@
 namespace mamba3::scan {
 
 // The unit of time is one fully scanned tile on the fastest path.
-constexpr double kWaveCost = 4;  // of starting a wave of blocks, and of filling their pipelines
+constexpr double kWaveCost = 4;        // of starting a wave of blocks, and of filling their pipelines
+constexpr double kSummaryCost = 0.55;  // of one summarised tile
+constexpr double kChainCost = 4;       // of two more launches, besides their waves
+constexpr int kShortestSegment = 4;    // tiles
 
 // A block of a sweep takes a bundle of work items (work.cuh) one after another, and so starts only once for all of
 // them. Packed items are bundled by their cost, on the card (listing.cu). Others are dealt to the bundles in turn.
@@ -30,7 +33,8 @@ constexpr int kMostListedBundles = 1024;  // and slots. More than that fill the 
 //   2. the summaries are chained into the true state at each cut;
 //   3. the later segments are scanned in full.
 // With a few too many, it is a relay: each launch fills the card once, with segments whose predecessors have ended.
-// A replay whose forward has kept a checkpoint at each cut takes one launch.
+// A replay whose forward has kept a checkpoint at each cut takes one launch. Other packed sweeps choose the two
+// lengths on the card, for the sequences that they find (listing.cu).
 struct Split {
   int lead_tiles, segment_tiles;
   int cuts_per_row;  // of the batch; for packed sequences an upper bound. 0: nothing is cut.
@@ -39,6 +43,7 @@ struct Split {
   float time;        // an estimate
   bool at_checkpoints;
   Bundling bundling;
+  float blocks_per_strand;  // that the card holds at once; for that choice
 
   // The blocks of a strand that scan.
   constexpr int64_t places(const Shape& shape) const {
@@ -52,8 +57,16 @@ struct Listing {
     int first, count;  // in `items`
   };
 
-  int* makes_cuts;
-  Bundle* bundles;  // the costliest first, and those without items last
+  struct Cuts {
+    int lead_tiles, segment_tiles;
+    int count;  // that are made
+  };
+
+  // Unless the cuts are at checkpoints.
+  Cuts* cuts;
+  int* first_cuts;     // of each sequence
+  int* cut_sequences;  // of each cut
+  Bundle* bundles;     // the costliest first, and those without items last
   int* items;
 };
 

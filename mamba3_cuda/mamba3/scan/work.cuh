@@ -21,30 +21,37 @@ __device__ __forceinline__ int first_cut_of(const Shape& shape, const Sequence& 
   return shape.packed ? sequence.begin / span : sequence.row;
 }
 
-// Returns false if the item is a cut that no sequence makes. The cuts of a packed sequence are numbered from
-// begin / (tokens of a segment), which leaves room for them before the next sequence's. In a dense batch all first cuts
-// come before all second ones. Either way, the numbers of a sequence's cuts are `batch` apart.
+__device__ __forceinline__ bool has_listed_cuts(const SweepJob& p) {
+  return p.shape.packed && p.split.cuts > 0 && !p.split.at_checkpoints;
+}
+
+__device__ __forceinline__ Listing::Cuts cuts_of(const SweepJob& p) {
+  if (has_listed_cuts(p)) return *p.listing.cuts;
+  return {p.split.lead_tiles, p.split.segment_tiles, p.split.cuts};
+}
+
+// Returns false if the item is a cut that no sequence makes. The cuts of a packed sequence are numbered as listed or,
+// at checkpoints, from begin / (tokens of a segment), which leaves room for them before the next sequence's. In a dense
+// batch all first cuts come before all second ones. Either way, the numbers of a sequence's cuts are `batch` apart.
 __device__ __forceinline__ bool find_segment(const SweepJob& p, int item, int tokens, Segment& segment) {
+  if (p.shape.sequences == 0) return false;
   const Sequences sequences{p.shape, p.in.cu_seqlens};
-  const Split& split = p.split;
+  const Listing::Cuts split = cuts_of(p);
   const int cut = item - static_cast<int>(p.shape.sequences);
   const int span = split.segment_tiles * tokens, batch = p.shape.batch;
-  if (p.shape.sequences == 0) return false;
-  const bool makes_cuts = split.cuts > 0 && (!p.shape.packed || *p.listing.makes_cuts);
-  if (cut >= 0 && !makes_cuts) return false;
-  if (cut < 0) {
-    segment.sequence = sequences[item];
-  } else if (p.shape.packed) {
-    segment.sequence = sequences.last_where([&](int, int begin) { return begin < (cut + int64_t{1}) * span; });
+  if (cut >= split.count) return false;
+  if (cut < 0 || !p.split.at_checkpoints || !p.shape.packed) {
+    segment.sequence = sequences[cut < 0 ? item : p.shape.packed ? p.listing.cut_sequences[cut] : cut % batch];
   } else {
-    segment.sequence = sequences[cut % batch];
+    segment.sequence = sequences.last_where([&](int, int begin) { return begin < (cut + int64_t{1}) * span; });
   }
   segment.tiles = segment.steps = ceil_div(segment.sequence.length(), tokens);
   segment.first_step = 0;
   segment.cut_before = segment.cut_after = -1;
-  if (!makes_cuts || segment.tiles <= split.lead_tiles) return cut < 0;
+  if (split.count == 0 || segment.tiles <= split.lead_tiles) return cut < 0;
 
-  const int first_cut = first_cut_of(p.shape, segment.sequence, span);
+  const int first_cut =
+      has_listed_cuts(p) ? p.listing.first_cuts[segment.sequence.index] : first_cut_of(p.shape, segment.sequence, span);
   if (cut >= 0) {
     if (cut < first_cut) return false;
     segment.first_step = split.lead_tiles + (cut - first_cut) / batch * split.segment_tiles;
