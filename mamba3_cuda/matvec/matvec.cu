@@ -19,9 +19,9 @@ namespace {
 constexpr int kRows = 16;
 constexpr int kLoads = 4;                  // of each row, that a lane has in flight
 constexpr int kTurn = 4 * kPack * kLoads;  // columns that a warp takes at a time
-constexpr int kMinWarps = 4, kMaxWarps = 16;
+constexpr int kMinWarps = 8, kMaxWarps = 16;
 constexpr int kWarpsPerSm = 16;  // half of those that fit, which leaves room for the next kernel
-constexpr int64_t kPrefetchBytes = 16 << 20;
+constexpr int64_t kPrefetchBytes = 6 << 20;
 
 struct Arguments : Params {
   unsigned early_blocks, early_bytes;  // these blocks call in so much of each row

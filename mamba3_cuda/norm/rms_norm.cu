@@ -225,7 +225,6 @@ __global__ void __launch_bounds__(kMaxThreads) norm_forward(const __grid_constan
   const Member me(params);
   const int64_t token = me.team_index;
   const bool exists = token < params.tokens;
-  ptx::start_next_grid();
   // In a decode step the weight is all that comes from memory, and it is needed only after the sum.
   if (token == 0 && me.channel(0) * kPacks < params.group_size) {
     params.weight.element == Element::kFloat32 ? prefetch<float>(params.weight, me, 0)

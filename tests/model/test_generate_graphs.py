@@ -14,6 +14,7 @@ from unittest import mock
 import pytest
 import torch
 from support import CPU, CUDA_TORCH, HOPPER, m3, on, siso_and_mimo
+from support.comparison import error
 from support.model import make_model, random_tokens
 from torch import nn
 from torch.nn.utils import parametrize
@@ -184,6 +185,30 @@ def test_the_graph_of_short_prompts_serves_any_lengths(target, rank):
         assert torch.equal(found, scores_of(copy.deepcopy(model), prompts, cg=False))
         torch.testing.assert_close(found[0], scores_of(observed, prompts, cg=False)[0], atol=0.03, rtol=0.03)
     assert shapes[0] == (3, 40)  # a hook sees no padding
+
+
+@on(CPU._replace(path=None, dtype=torch.bfloat16), HOPPER)
+@siso_and_mimo
+def test_a_large_batch_decodes_with_a_ring(target, rank, monkeypatch):
+    model, decoders = make_model(target, rank), private("decoder")
+    taught = random_tokens(target, 3, 30)
+
+    @torch.no_grad()
+    def scores(decoder, length):
+        first = decoder.prefill(model, list(taught[:, :length])).clone()
+        return torch.stack([first, *[decoder.advance(model, x).clone() for x in taught.T[length:]]]).float()
+
+    plain = decoders.Decoder(model, 3, 30, False, True)
+    monkeypatch.setattr(decoders, "_RING_BYTES", 1)
+    eager, captured = (decoders.Decoder(model, 3, 30, False, True) for _ in range(2))
+    assert plain.rings is None and len(eager.rings) == 2
+    if target.device == "cuda":
+        with torch.no_grad():
+            captured.capture(model, may_draw=False)
+    for length in (9, 20):  # the second starts on rings that are in use
+        found = scores(eager, length)
+        assert torch.equal(found, scores(captured, length))
+        assert error(found, scores(plain, length)) < 2e-2
 
 
 def assert_follows(model, prompts, change):

@@ -13,14 +13,19 @@ from torch import Tensor
 from .._core.caches import InferenceParams
 from .._core.device import autocast_dtype
 from .._core.matvec import call_linear
+from .._layer import calls
 from .._modules.block import round_up
 from .._modules.key_values import KeyValueCache
 from .._state import State
+from . import pool
 from .capture import Captured, between_captures, capture
 from .fingerprint import fingerprint
 
 # Up to about this many tokens, the card gets through a prompt sooner than the host can hand it the work.
 _SHORT_PROMPTS = 1024
+# With so many bytes in a layer's states, moving them is all that a step does. Ranks above 1 need twice as many.
+_RING_BYTES = 64 << 20
+_RING_WINDOW = 8
 
 
 class _Packed(NamedTuple):
@@ -42,6 +47,11 @@ class Decoder(InferenceParams):
         self._short_prompts: dict[int, _Packed] = {}  # by their padded length
         self._allocate(model, use_graph)
         self.is_plain = is_plain and self.lengths_per_sample is None
+        self.rings: Any = None
+        if self.is_plain and _ring_pays(model, self.key_value_memory_dict):
+            dtype = autocast_dtype(self.tokens.device)
+            self.rings = pool.allocate_rings(model, self.key_value_memory_dict, _RING_WINDOW, 1, dtype)
+            self.positions = self.tokens.new_zeros(batch, dtype=torch.int32)
         self.keeps_keys = any(isinstance(cache, KeyValueCache) for cache in self.key_value_memory_dict.values())
 
     def _allocate(self, model: Any, use_graph: bool) -> None:
@@ -64,6 +74,8 @@ class Decoder(InferenceParams):
         with between_captures(self.tokens.device):  # for an adapter's dropout
             logits = self._score_prompts(model, prompts, lengths)
         self.seqlen_offset = max(lengths)
+        if self.rings is not None:
+            self.positions.zero_()
         if self.lengths_per_sample is not None:
             self.lengths_per_sample.copy_(torch.tensor(lengths), non_blocking=True)
         return logits
@@ -83,6 +95,8 @@ class Decoder(InferenceParams):
         logits = self._score_tokens(model)
         if self.lengths_per_sample is not None:
             self.lengths_per_sample.add_(1)
+        if self.rings is not None:
+            self.positions.add_(1)
         return logits
 
     def _score_prompts(self, model: Any, prompts: list[Tensor], lengths: list[int]) -> Tensor:
@@ -119,7 +133,12 @@ class Decoder(InferenceParams):
         return call_linear(model.lm_head, hidden[0, packed.bounds[1:] - 1])
 
     def _score_tokens(self, model: Any) -> Tensor:
-        return call_linear(model.lm_head, model.backbone(self.tokens, self)[:, 0])
+        params = self if self.rings is None else calls.PoolCall(self._step_with_ring)
+        return call_linear(model.lm_head, model.backbone(self.tokens, params)[:, 0])
+
+    def _step_with_ring(self, layer: Any, u: Tensor) -> Tensor:
+        state, ring = self.key_value_memory_dict[layer.layer_idx], self.rings[layer.layer_idx]
+        return calls.step(layer, u, state, None, None, None, ring=ring, positions=self.positions)
 
 
 class ForwardDecoder(Decoder):
@@ -162,6 +181,17 @@ def decodes_by_parts(model: Any) -> bool:
 
 def device_of(model: Any) -> torch.device:
     return (model.lm_head.weight if decodes_by_parts(model) else next(model.parameters())).device
+
+
+def _ring_pays(model: Any, states: dict[int, State]) -> bool:
+    """Only on the kernels, and with 16-bit activations."""
+    return len(states) > 0 and all(
+        block.mixer.path != "torch"
+        and block.mixer.layer_idx == index
+        and states[index].k.dtype.itemsize == 2
+        and states[index].ssm.nbytes >= _RING_BYTES * min(block.mixer.mimo_rank, 2)
+        for index, block in enumerate(model.backbone.layers)
+    )
 
 
 def _capacity(length: int) -> int:
