@@ -29,6 +29,11 @@ class KeyLayout {
         crossed_(kept(offset(at.lane / 16, at.lane % 16))),
         word_(kept((offset(0, at.g) ^ at.warp * band_bytes_) + 4 * at.c)) {}
 
+  // Keeps ptxas from holding each band's offsets in registers of their own, from ahead of a loop.
+  __device__ __forceinline__ void renew() {
+    straight_ = kept(straight_), crossed_ = kept(crossed_), word_ = kept(word_);
+  }
+
   // Of what was copied: a right operand that sums over the band's 16 columns, which are not yet sorted into pairs.
   __device__ __forceinline__ Fragment as_copied(const KeyTile& tile, int band, int block) const {
     return load<false>(tile, band, block, straight_);
@@ -73,7 +78,7 @@ class KeyLayout {
   }
 
   const uint32_t band_bytes_, half_bytes_;  // in a row, from one band to the next, and between a band's two vectors
-  const uint32_t straight_, crossed_, word_;
+  uint32_t straight_, crossed_, word_;
 };
 
 // Eight threads copy one row: 64 neighbouring columns, or 32 from each half of N.

@@ -65,7 +65,7 @@ class Sweep {
     }
     ptx::wait_for_copies();
     if (!course_.is_summary) ending_.close();
-    Boundary(p_, shared_, renewed(at_)).write(state_, keys_.layout());
+    Boundary(p_, shared_, renewed(at_)).write(state_);
   }
 
  private:

@@ -32,7 +32,8 @@ class SweepBoundary {
     if (!kBackwards && resumed && uniform(work_.steps) > 0) add_previous_token(state);
   }
 
-  __device__ __forceinline__ void write(State& state, const KeyLayout& layout) const {
+  __device__ __forceinline__ void write(State& state) const {
+    const KeyLayout layout(p_.options, at_);
     const bool to_cut = work_.cut_after >= 0;
     if (work_.skips_end || (!to_cut && !final_.ssm)) return;
     write_ssm(to_cut ? at_cut(work_.cut_after) : of(final_.ssm, work_.final_row), state);

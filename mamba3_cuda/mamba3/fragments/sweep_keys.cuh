@@ -60,6 +60,7 @@ class SweepKeys {
 
   // The first panel's phases are made while the copies land.
   __device__ __forceinline__ void make(const Tiles& course, const Scalars<kTokens>& scalars) {
+    if (kPass != Pass::kForward) layout_.renew();
 #pragma unroll 1
     for (int panel = 0; panel < p_.sizes.panels; ++panel) {
       const auto wait_for_keys = [&] {
@@ -127,7 +128,7 @@ class SweepKeys {
   const SweepParams& p_;
   SweepMemory<R>& shared_;
   const Place& at_;
-  const KeyLayout layout_{p_.options, at_};
+  KeyLayout layout_{p_.options, at_};
   // On their way from memory, for the first panel of the next tile.
   float rates_[C::kOwn], recorded_phase_ = 0;
 };
