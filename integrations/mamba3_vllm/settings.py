@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 from vllm import envs
-from vllm.config import CompilationConfig, VllmConfig
+from vllm.config import CompilationConfig, ModelConfig, VllmConfig
 from vllm.config.mamba import MambaBackendEnum
 from vllm.logger import init_logger
 from vllm.model_executor.models.config import VerifyAndUpdateConfig
+from vllm.transformers_utils.config import file_or_path_exists
 
 from .checkpoint import LOAD_FORMAT, blank_model
 
@@ -15,12 +16,14 @@ logger = init_logger(f"vllm.{__name__}")
 MIXER_OP = "mamba3_mixer"
 MAX_DRAFT = 15  # `step` takes 16 tokens, and the first is no guess
 DRAFT_METHODS = ("ngram", "ngram_gpu", "suffix")  # those that run no model
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
 
 
 class Mamba3Settings(VerifyAndUpdateConfig):
     @staticmethod
     def verify_and_update_config(vllm_config: VllmConfig) -> None:
         check_settings(vllm_config)
+        _check_tokenizer(vllm_config.model_config)
         config, loading = vllm_config.model_config.hf_config, vllm_config.load_config
         if loading.load_format == "auto" and getattr(config, "quantization_config", None) is None:
             loading.load_format = LOAD_FORMAT
@@ -37,6 +40,16 @@ class Mamba3Settings(VerifyAndUpdateConfig):
 def check_settings(vllm_config: VllmConfig) -> None:
     if refusals := [*_of_the_model(vllm_config), *_of_the_cache(vllm_config), *_of_drafts(vllm_config)]:
         raise ValueError("\n  ".join(["Mamba-3 cannot be served this way:", *refusals]))
+
+
+def _check_tokenizer(config: ModelConfig) -> None:
+    if config.skip_tokenizer_init or config.tokenizer != config.model or config.tokenizer_mode != "auto":
+        return
+    if not any(file_or_path_exists(config.model, name, config.tokenizer_revision) for name in _TOKENIZER_FILES):
+        raise ValueError(
+            f"{config.model} has no tokenizer: name one with --tokenizer, or pass --skip-tokenizer-init. The released "
+            "Mamba-3 models use meta-llama/Llama-3.1-8B"
+        )
 
 
 def _of_the_model(vllm_config: VllmConfig) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import multiprocessing
+import os
 from unittest import mock
 
 import torch
@@ -123,8 +124,9 @@ def record(folder, options, rounds):
     return {"draft": runner.num_spec_tokens, "pages": layout, "batches": batches}
 
 
-def configure(folder, options):
+def configure(folder, options, environment):
     """What the engine makes of its arguments, before it starts."""
+    os.environ.update(environment)
     config = EngineArgs(str(folder), **options).create_engine_config()
     return config.model_config.architecture, config.load_config.load_format, config.compilation_config._attention_ops
 

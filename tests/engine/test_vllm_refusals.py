@@ -18,8 +18,8 @@ NGRAM = {"method": "ngram", "num_speculative_tokens": 3}
 CONNECTOR = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
 
 
-def configure(folder, **options):
-    return in_new_process("configure", folder, {**OPTIONS, **options})
+def configure(folder, environment=(), **options):
+    return in_new_process("configure", folder, {**OPTIONS, **options}, environment)
 
 
 def save_with(folder, **changes):
@@ -48,6 +48,8 @@ def test_checkpoints(changes, words, tmp_path):
     ("options", "words"),
     [
         ({"tensor_parallel_size": 3}, "does not divide the 4 heads"),
+        ({"skip_tokenizer_init": False}, "has no tokenizer"),
+        ({"environment": {"VLLM_BATCH_INVARIANT": "1"}}, "VLLM_BATCH_INVARIANT"),
         ({"runner": "pooling"}, "only generates"),
         ({"enable_lora": True, "fully_sharded_loras": True}, "--fully-sharded-loras"),
         ({"mamba_cache_dtype": "bfloat16"}, "only --mamba-ssm-cache-dtype"),

@@ -57,12 +57,12 @@ def server(folder, **options):
 
 def test_a_completion_from_an_official_checkpoint(tmp_path):
     model, (prompt,), new = make_model(4), random_prompts(60), 12
-    model.save_pretrained(tmp_path / "model")
-    save_tokenizer(tmp_path / "tokenizer")
+    model.save_pretrained(tmp_path)
+    save_tokenizer(tmp_path)
     text = "".join(LETTERS[token] for token in prompt)
     body = json.dumps({"prompt": text, "max_tokens": new, "temperature": 0, "logprobs": VOCAB}).encode()
-    options = {**OPTIONS, "skip_tokenizer_init": False, "tokenizer": tmp_path / "tokenizer"}
-    with server(tmp_path / "model", **options) as address:
+    options = {**OPTIONS, "skip_tokenizer_init": False}
+    with server(tmp_path, **options) as address:
         request = urllib.request.Request(f"{address}/v1/completions", body, {"Content-Type": "application/json"})
         with _open(request, timeout=120) as response:
             (choice,) = json.load(response)["choices"]
