@@ -23,7 +23,7 @@ from support import (
     tokens,
     without,
 )
-from support.pools import CUDA, bits, indices, make_pool, stored
+from support.pools import CUDA, bits, each_shape, indices, make_pool, stored
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 UNFOLDED = ("q_bias", "k_bias", "angles", "mimo_v", "mimo_z", "z", "D")
@@ -107,24 +107,9 @@ def test_odd_sizes_on_the_torch_path(target, dtype):
 
 @on(CUDA)
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
-@pytest.mark.parametrize(
-    ("headdim", "d_state", "rank", "num_angles", "nheads", "ngroups"),
-    [
-        (1, 2, None, 1, 4, 1),
-        (8, 16, 1, 0, 3, 3),
-        (16, 18, 2, 9, 6, 2),
-        (33, 130, 3, 1, 2, 1),
-        (32, 64, 5, 16, 10, 2),
-        (64, 128, 4, 64, 48, 1),
-        (96, 128, 6, 32, 3, 1),
-        (128, 256, None, 128, 2, 2),
-        (200, 96, 7, 24, 2, 1),
-        (256, 256, 8, 128, 2, 1),
-    ],
-)
-def test_shapes(target, dtype, headdim, d_state, rank, num_angles, nheads, ngroups):
-    sizes = {"headdim": headdim, "d_state": d_state, "num_angles": num_angles, "nheads": nheads, "ngroups": ngroups}
-    common = {**sizes, "rank": rank, "dtype": dtype}
+@each_shape
+def test_shapes(target, dtype, sizes):
+    common = {**sizes, "dtype": dtype}
     check_decoding(target, 4, 1, length=6, **common, rotary="half", per_channel_skip=True)
     check_decoding(target, 16, 6, **common, norm=True, rotary="interleaved", options=UNFOLDED)
 

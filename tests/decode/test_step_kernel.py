@@ -25,6 +25,7 @@ from support import (
     tokens,
     without,
 )
+from support.pools import each_shape
 from torch.utils._python_dispatch import TorchDispatchMode
 
 PORTABLE = Target("cuda", "portable", torch.bfloat16, headdim=64, d_state=128)
@@ -48,25 +49,9 @@ def check_step(call):
 
 @on(PORTABLE)
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
-@pytest.mark.parametrize(
-    ("headdim", "d_state", "rank", "num_angles", "nheads", "ngroups"),
-    [
-        (1, 2, None, 1, 1, 1),
-        (8, 16, 1, 0, 3, 3),
-        (16, 18, 2, 9, 6, 2),
-        (33, 130, 3, 1, 2, 1),
-        (32, 64, 5, 16, 10, 2),
-        (64, 128, None, 32, 4, 1),
-        (64, 128, 4, 64, 4, 1),
-        (96, 128, 6, 32, 3, 1),
-        (128, 256, None, 128, 2, 2),
-        (200, 96, 7, 24, 2, 1),
-        (256, 256, 8, 128, 2, 1),
-    ],
-)
-def test_shapes(target, dtype, headdim, d_state, rank, num_angles, nheads, ngroups):
-    sizes = {"headdim": headdim, "d_state": d_state, "num_angles": num_angles, "nheads": nheads, "ngroups": ngroups}
-    common = {**sizes, "rank": rank, "dtype": dtype, "state": True}
+@each_shape
+def test_shapes(target, dtype, sizes):
+    common = {**sizes, "dtype": dtype, "state": True}
     check_step(make_call(target, **common, seqlen=1, rotary="half"))
     check_step(make_call(target, **common, seqlen=3, norm=True, rotary="interleaved", per_channel_skip=True))
     check_step(make_call(target, **common, seqlen=2, norm=True, options=EVERY_OPTION_BUT_FOLDING, ssm_dtype=F16))

@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import torch
 
 from .calls import make_call, named_state, without
@@ -10,6 +11,25 @@ from .targets import Target
 
 # Whichever path the planner picks on this card.
 CUDA = Target("cuda", None, torch.bfloat16, headdim=64, d_state=128)
+
+_SHAPES = [
+    (1, 2, None, 1, 4, 1),
+    (8, 16, 1, 0, 3, 3),
+    (16, 18, 2, 9, 6, 2),
+    (33, 130, 3, 1, 2, 1),
+    (32, 64, 5, 16, 10, 2),
+    (64, 128, None, 32, 4, 1),
+    (64, 128, 4, 64, 48, 1),
+    (96, 128, 6, 32, 3, 1),
+    (128, 256, None, 128, 2, 2),
+    (200, 96, 7, 24, 1, 1),
+    (256, 256, 8, 128, 2, 1),
+]
+each_shape = pytest.mark.parametrize(
+    "sizes",
+    [dict(zip(("headdim", "d_state", "rank", "num_angles", "nheads", "ngroups"), shape)) for shape in _SHAPES],
+    ids=["-".join(map(str, shape)) for shape in _SHAPES],
+)
 
 
 def indices(target, *values):
