@@ -22,7 +22,7 @@ def file_of(benchmark: str, card: str = DOCUMENTED_CARD) -> Path:
 
 
 def read(file: Path) -> list[Row]:
-    return json.loads(file.read_text())
+    return json.loads(file.read_text()) if file.exists() else []
 
 
 def case_of(row: Row) -> tuple[Any, ...]:
@@ -35,7 +35,7 @@ def figures_of(peer: str, row: Row) -> Row:
 
 def record(file: Path, measured: Row) -> None:
     """Put a row in the place of its case's. A peer that was not measured this time keeps its figures."""
-    rows = {case_of(row): row for row in (read(file) if file.exists() else [])}
+    rows = {case_of(row): row for row in read(file)}
     row = {name: float(f"{value:.6g}") if isinstance(value, float) else value for name, value in measured.items()}
     row.pop("speedup", None)  # it would go stale when one side is measured again
     for peer in PEERS:

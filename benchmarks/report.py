@@ -1,6 +1,7 @@
 """What the benchmarks share: their common flags, loading the package, and printing and recording rows."""
 
 import argparse
+import functools
 import importlib
 import json
 import os
@@ -20,6 +21,7 @@ def make_parser(description: Optional[str]) -> argparse.ArgumentParser:
     return parser
 
 
+@functools.cache
 def load_package() -> Any:
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a CUDA device.")

@@ -211,7 +211,7 @@ def main() -> None:
     official = not args.no_official and args.dtype == "bfloat16" and importlib.util.find_spec("mamba_ssm") is not None
     # Triton has a switch that keeps wgmma out of its kernels. TileLang does not read it.
     without_wgmma = args.path == "portable" and torch.cuda.get_device_capability()[0] == 9
-    if without_wgmma:
+    if without_wgmma and official:
         os.environ["DISABLE_MMA_V3"] = "1"
     ceilings = measure_ceilings()
     report = Report("scan", COLUMNS, args)

@@ -72,6 +72,8 @@ def table(corner: str, rows: list[Row], lines: Filters, groups: Filters, columns
         grid += [
             [column.heading or name, *(cell(line, group, column) for line in lines.values())] for column in columns
         ]
+    if not any(any(cells[1:]) for cells in grid[1:]):
+        return "Not measured yet."
     header, *body = zip(*(cells for cells in grid if any(cells[1:])))
     shown = [header, ["---", *["--:"] * (len(header) - 1)], *(cells for cells in body if any(cells[1:]))]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in shown)
@@ -89,10 +91,11 @@ def headline() -> str:
     layer, steps = [speedup(row) for row in layer_rows], [f"{step_speedup(row):.1f}" for row in step_rows]
     apart = [
         name
-        for name, own in (("layer", layer_rows), ("model", step_rows))
+        for name, own in (("kernels", rows), ("layer", layer_rows), ("model", step_rows))
         if any(row.get("official run") == "separate" for row in own)
     ]
-    caveat = f" The times of the official {' and '.join(apart)} come from separate runs.\n" if apart else " "
+    listed = " and ".join(filter(None, [", ".join(apart[:-1]), *apart[-1:]]))
+    caveat = f" The times of the official {listed} come from separate runs.\n" if apart else " "
     where = "Side by side on one H100" if all(row.get("official run") == "same" for row in rows) else "On an H100"
     return (
         f"{where}, the scan of a 1.5B model's layer runs its forward {scan[FORWARD, 1]} times (SISO) and "
@@ -147,11 +150,20 @@ def equal_terms() -> str:
 
 
 def cliffs() -> str:
-    row = max(recorded("cliffs", path=None), key=lambda row: row["x per token"])
-    return (
-        f"The steepest step makes a token cost {row['x per token']:.2f} times as much: "
-        f"from {row['from']:,} to {row['to']:,} in\n`{row['case']}`."
-    )
+    rows = sorted(recorded("cliffs", path=None), key=lambda row: -row["x per token"])
+    columns = [
+        figure("x per token", "steepest step", "{:.2f}x"),
+        figure("from", "from", "{:,.0f}"),
+        figure("to", "to", "{:,.0f}"),
+        Column("pass", "in", lambda row: row["in"]),
+        figure("x first", "longest over first", "{:.2f}x"),
+    ]
+    return table("Sweep", rows, by_case(rows), {"": {}}, columns)
+
+
+def invariance() -> str:
+    rows, columns = recorded("options", op="invariance"), [US, figure("x default", "over the default", "{:.2f}x")]
+    return table("Batch-invariant forward, us", rows, {case: {"case": case} for case in SCAN_CASES}, RANKS, columns)
 
 
 def step() -> str:
@@ -171,6 +183,25 @@ def step() -> str:
         table("Batch and `ssm`, us", rows, lines, RANKS, [US, ROOFLINE, *OFFICIAL]),
         table("At batch 128", rows, options, {"": {"batch": 128}}, costs),
     )
+
+
+def ring() -> str:
+    rows = [row for row in recorded("step") if "ring us" in row]
+    sizes = sorted({(row["batch"], row["state"] != "float32", row["state"]) for row in rows})
+    lines = {
+        f"{batch}, {state}, {name}": {"batch": batch, "state": state, **RANKS[name]}
+        for batch, _, state in sizes
+        for name in RANKS
+    }
+    columns = [
+        figure("us", "a step"),
+        figure("ring us", "with a ring"),
+        figure("ring share", "its size", "{:.0%}"),
+        figure("stored draft us", "a draft"),
+        figure("ring draft us", "with a ring"),
+        figure("ring draft share", "its size", "{:.0%}"),
+    ]
+    return table("Batch and `ssm`, us", rows, lines, {"": {}}, columns)
 
 
 def layer() -> str:
@@ -203,8 +234,10 @@ def training() -> str:
     memory = [figure("peak GiB", "peak GiB", "{:.1f}"), figure("official GiB", "official", "{:.1f}")]
     eager = [figure("ms"), figure("official ms", "official"), ahead, *memory]
     ways = {"compiled, in one graph": {"op": "graph"}, "with FP8": {"op": "fp8"}}
+    gain = Column("", "eager ms", lambda row: f"{row['eager ms'] / row['ms']:.2f}x")
     return tables(
-        table("Eager", rows, lines, {"ms": {"op": "eager"}}, eager), table("ms", rows, lines, ways, [figure("ms")])
+        table("Eager", rows, lines, {"ms": {"op": "eager"}}, eager),
+        table("Speedup over eager", rows, lines, ways, [gain]),
     )
 
 
@@ -258,7 +291,11 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "portable": portable,
     "equal_terms": equal_terms,
     "cliffs": cliffs,
+    "invariance": invariance,
+    "groups": lambda: op_table("options", "groups", "`q` and `k`"),
+    "precision": lambda: op_table("options", "precision", "Inputs"),
     "step": step,
+    "ring": ring,
     "layer": layer,
     "serving": serving,
     "model": model,

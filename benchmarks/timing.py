@@ -1,5 +1,6 @@
 """Measuring GPU time and memory, and the card's own ceilings."""
 
+import functools
 import statistics
 import time
 from typing import Callable, NamedTuple
@@ -57,6 +58,7 @@ def memory_bytes(work: Work) -> tuple[int, int]:
     return held, torch.cuda.max_memory_allocated() - before
 
 
+@functools.cache
 def measure_ceilings() -> Ceilings:
     """What this card reaches on a large copy and on a large bfloat16 matrix product."""
     source = torch.randn(2**28, device="cuda")

@@ -34,6 +34,7 @@ COLUMNS = {
     "rank": "",
     "ms": ".1f",
     "peak GiB": ".1f",
+    "eager ms": ".1f",
     "official ms": ".1f",
     "official GiB": ".1f",
 }
@@ -120,11 +121,14 @@ def main() -> None:
             size, rows, *packed = case.split("-")
             config, ids = config_of(size, rank), torch.randint(VOCABULARY, (int(rows), SEQLEN), device="cuda")
             starts = torch.rand(ids.shape, device="cuda") < 1 / MEAN_DOCUMENT
+            documents = {"seq_idx": starts.cumsum(1).int()} if packed else {}
             release_memory()
-            row = ours(m3, config, way, ids, {"seq_idx": starts.cumsum(1).int()} if packed else {})
+            row = ours(m3, config, way, ids, documents)
             release_memory()
             # The official model takes no seq_idx.
             peer = official(config, ids) if way == "eager" and not packed else {}
+            if way != "eager":
+                row["eager ms"] = ours(m3, config, "eager", ids, documents)["ms"]
             report.add({"op": way, "case": case, "rank": rank, **row, **peer})
 
 

@@ -1,9 +1,11 @@
 """The manual's times are the recorded ones, and recording keeps what it does not measure."""
 
-import importlib
+import importlib.util
 import re
+import sys
 
 import pytest
+import torch
 from support import PROJECT
 
 TIME = re.compile(r"\d (?:us|ms)\b|[|,] (?:us|ms)\b")
@@ -62,3 +64,27 @@ def test_recording_one_side_keeps_the_other_and_marks_it(load, tmp_path):
 def test_another_card_has_records_of_its_own(load):
     records = load("records")
     assert records.file_of("scan", "NVIDIA H200") == records.RESULTS / "h200" / "scan.json"
+
+
+def test_a_benchmark_without_records_leaves_a_note(load, monkeypatch, tmp_path):
+    monkeypatch.setattr(load("records"), "RESULTS", tmp_path)
+    assert load("tables").ring() == "Not measured yet."
+
+
+def test_each_recorded_run_has_flags_that_its_benchmark_takes(load, monkeypatch):
+    record_all = load("record_all")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name, package=None: None)
+    for command in set(record_all.RUNS.values()) - {"trainer"}:  # which needs transformers
+        with pytest.raises(SystemExit, match="needs a CUDA device"):
+            record_all.succeeds(command)
+
+
+def test_a_run_that_fails_is_named_and_stops_no_other(load, monkeypatch):
+    flags = []
+    monkeypatch.setattr(load("layer"), "main", lambda: 1 / 0)
+    monkeypatch.setattr(load("model"), "main", lambda: flags.extend(sys.argv[1:]))
+    monkeypatch.setattr(sys, "argv", ["record_all.py", "layer", "generate"])
+    with pytest.raises(SystemExit, match=r"only in part: layer$"):
+        load("record_all").main()
+    assert flags == ["--ops", "generate", "--record"]
