@@ -157,6 +157,9 @@ MISTAKES = {
     "out: expected memory of its own": lambda c: {"out": c["out"][:1].expand_as(c["out"])},
     "out: expected memory apart": lambda c: {"out": c["projected"][:, : c["out"].shape[1]]},
     "positions: they belong": lambda c: {"decodes": None, "positions": c["decodes"].slots},
+    "seed: expected a tensor": lambda c: {"decodes": None, "seed": 3},
+    "ring: expected a Ring": lambda c: {"decodes": None, "prompts": None, "ring": c["state"]},
+    "ring.entries: expected shape": lambda c: {"decodes": None, "ring": m3.allocate_ring([x[:1] for x in c["state"]])},
 }
 
 
@@ -228,3 +231,5 @@ def test_mistakes_in_a_shard():
         mixer.take_shard("D", mixer.D)
     with pytest.raises(ValueError, match="name: expected one of"):
         mixer.take_shard("mixer.D", mixer.D)
+    with pytest.raises(TypeError, match="whole: expected a tensor"):
+        mixer.take_shard("D", [1.0, 1.0])

@@ -156,6 +156,7 @@ def test_mistakes_are_named_and_leave_the_cache_alone(target):
         "equally many rows": lambda: model.step(tokens[:, 0], {**cache, 1: [part[:2] for part in cache[1]]}, two),
         "two layers have the same": lambda: model.step(tokens[:, 0], dict.fromkeys(cache, cache[0]), two),
         "ring: expected a dictionary": lambda: model.step(tokens[:, 0], cache, two, ring=m3.allocate_ring(cache[0])),
+        "for each layer, got None": lambda: model.flush(cache, None, two, positions=two),
         "expected 2 rows, one per sequence, or `slots`": lambda: model.step(tokens[:, 0], cache),
         "input_ids: expected at most 16": lambda: model.step(tokens, cache, two),
         "input_ids: expected dtype": lambda: model.step(tokens[:, 0].float(), cache, two),

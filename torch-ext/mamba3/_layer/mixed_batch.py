@@ -18,8 +18,8 @@ from .._core.checks import (
 )
 from .._core.internals import allow_in_exported_programs
 from .._core.matvec import call_linear
-from .._scan.call import PrefillTargets, check_prefill_indices
-from .._scan.ring import Ring
+from .._scan.call import Call, PrefillTargets, check_prefill_indices
+from .._scan.ring import Ring, check_ring
 from .decode import mix_step
 from .mixer import Mixer, in_scan_dtype, mixer_of, project
 from .mixing import prepare
@@ -106,8 +106,10 @@ def mix(
             check_prefill_indices(call, targets)
         if decodes is not None:
             _decode(narrow[:tokens], mixer, state, decodes, seed, ring, positions, y[:tokens])
-        elif prompts is None:
-            prepare("prefill", narrow[None], mixer, None, None, state)  # only for its checks
+        else:
+            if prompts is None:
+                call = prepare("prefill", narrow[None], mixer, None, None, state)[1]  # only for its checks
+            _check_unused(call, seed, ring)
         if prompts is not None:
             path.prefill(call, targets)
         elif tokens < total:
@@ -126,6 +128,15 @@ def advance(
     """The whole layer on u, (T, d_model). `options` are those of `mix` after `out`."""
     projected = call_linear(layer.in_proj, u) if prompts is None else project(layer, u)
     return call_linear(layer.out_proj, mix(layer, projected, state, decodes, prompts, None, *options))
+
+
+def _check_unused(call: Call, seed: Optional[Tensor], ring: Optional[Ring]) -> None:
+    """A server passes both with every batch. A wrong one should not wait for the first decode to show."""
+    assert call.state is not None
+    if seed is not None:
+        check_tensor("seed", seed, INDEX_DTYPES, call.sizes.device)
+    if ring is not None:
+        check_ring(ring, call.state, call.sizes)
 
 
 def _decode(

@@ -6,6 +6,7 @@ from typing import Any, Optional
 import torch
 from torch import Tensor
 
+from .._core.checks import check_is_tensor
 from .._core.device import Device
 from .heads import HeadShard
 from .mixed_batch import Decodes, Prompts
@@ -66,4 +67,5 @@ class Mamba3Mixer(MixerModule):
 
     def take_shard(self, name: str, whole: Tensor) -> Tensor:
         """This rank's part of the whole layer's parameter `name`, or of any tensor that has that axis in its place."""
+        check_is_tensor("whole", whole)
         return self.head_shard.take(name, whole)

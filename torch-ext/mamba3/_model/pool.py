@@ -113,6 +113,8 @@ def flush(
     out_slots: Optional[Tensor],
     seed: Optional[Tensor],
 ) -> None:
+    if ring is None:
+        raise TypeError("ring: expected a dictionary with an entry for each layer, got None")
     layers = layers_of(model, cache, ring)
     seeds = seeds_by_layer(seed, layers)
     for layer in layers:
