@@ -72,7 +72,7 @@ AS_CARD ?= 8.0
 AS_CARD_SMS ?= 108
 AS_CARD_FOLDER ?= .cache/as-card
 THIS_CARD = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader | head -1)
-KERNEL_TESTS ?= $(addprefix tests/,scan decode layer serving mamba1 mamba2 conv norm mix_streams swiglu loss)
+KERNEL_TESTS ?= $(addprefix tests/,scan decode layer serving mamba1 mamba2 conv norm mix_streams swiglu matvec loss)
 
 test-as-card: environment
 	$(if $(HAS_GPU),,$(error the kernels' tests need a CUDA device))

@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from .family_cases import CONVOLUTION, MAMBA2, MIXES, NORMS, mamba1_cases
+from .family_cases import CONVOLUTION, MAMBA2, MIXES, MLPS, NORMS, mamba1_cases
 from .ring_cases import RING
 from .scan_cases import LAYER, STEP, scan_cases
 
@@ -19,6 +19,7 @@ DRIVERS = {
     "conv": CONVOLUTION,
     "norm": NORMS,
     "mix_streams": MIXES,
+    "mlp": MLPS,
 }
 
 

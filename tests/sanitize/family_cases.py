@@ -1,4 +1,4 @@
-"""Every kind of launch of Mamba-1, Mamba-2's step sizes, the convolution, the norm and the stream mixing."""
+"""Every kind of launch of Mamba-1, Mamba-2's step sizes, the convolution, the norm, the stream mixing and the MLP."""
 
 import torch
 from support import m3
@@ -112,4 +112,21 @@ MIXES = [
     Case(mix_streams, {"streams": 2, "channels": 1, "dtype": F32}),
     Case(mix_streams, {"streams": 3, "channels": 33, "out_dtype": BF16}),
     Case(mix_streams, {"streams": 8, "channels": 515}),
+]
+
+
+def mlp(device, tokens, width, hidden, dtype=BF16):
+    """Without gradients, up to eight tokens take our own products."""
+    module = m3.GatedMLP(width, hidden, multiple_of=1, device=device, dtype=dtype)
+    x = normal(device, dtype, tokens, width)
+    module(x).sum().backward()
+    with torch.no_grad():
+        module(m3.rms_norm(module(x), x[0]))
+
+
+MLPS = [
+    Case(mlp, {"tokens": 1, "width": 8, "hidden": 8}),
+    Case(mlp, {"tokens": 8, "width": 136, "hidden": 19, "dtype": torch.float16}),
+    Case(mlp, {"tokens": 3, "width": 2312, "hidden": 40}),
+    Case(mlp, {"tokens": 9, "width": 5, "hidden": 33, "dtype": F32}),
 ]
