@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -7,6 +8,9 @@ import torch
 pytest.register_assert_rewrite("support")
 # Inductor would start a pool of compiler processes in every parallel worker, for a handful of small kernels.
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+# Passes over torch's objects took a sixth of the time. On a card, garbage would hold on to its memory.
+if not torch.cuda.is_available():
+    gc.set_threshold(20_000)
 
 
 def pytest_addoption(pluginmanager):
