@@ -38,8 +38,10 @@ test-hub: environment
 	$(PYTHON) -m tools.hub_tests $(CPU_VARIANT) $(TEST_FLAGS)
 
 # The newer transformers and kernels, beside a torch that is built for CUDA and sees no GPU, as in the workflows.
+# It is installed without bytecode, which is kept once made, or each new process would compile torch again.
 NEWER := .cache/newer
-IN_NEWER = CUDA_VISIBLE_DEVICES= LOCAL_KERNELS='org/mamba3=$(CURDIR)/$(CPU_VARIANT)' $(NEWER)/bin/python
+IN_NEWER = CUDA_VISIBLE_DEVICES= LOCAL_KERNELS='org/mamba3=$(CURDIR)/$(CPU_VARIANT)' PYTHONDONTWRITEBYTECODE= \
+  PYTHONPYCACHEPREFIX='$(CURDIR)/$(NEWER)/bytecode' $(NEWER)/bin/python
 LOADER_TESTS = $(shell grep -rlE '^from kernels |^from support.kernelized |importorskip."transformers' tests \
   --include='test_*.py' --exclude-dir=tools) tests/tools/test_publish.py::test_the_package_runs_from_an_empty_cache
 test-newer: runnable $(NEWER)/installed
