@@ -276,4 +276,10 @@ __device__ __forceinline__ void add_global(float* to, float value) {
   asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(to), "f"(value) : "memory");
 }
 
+__device__ __forceinline__ void add_global_if(bool wanted, float* to, float value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p red.relaxed.gpu.global.add.f32 [%1], %2; }" ::"r"(
+                   static_cast<int>(wanted)),
+               "l"(to), "f"(value));
+}
+
 }  // namespace mamba3::ptx

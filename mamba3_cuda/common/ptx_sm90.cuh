@@ -144,9 +144,6 @@ __device__ __forceinline__ void load_bytes(uint32_t to, const void* from, int by
 
 // The same for bytes that nobody will read again, which L2 then gives up first.
 __device__ __forceinline__ void load_bytes_once(uint32_t to, const void* from, int bytes, Barrier& barrier) {
-#ifdef GR_KEEP
-  return load_bytes(to, from, bytes, barrier);
-#endif
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   asm volatile(

@@ -3,6 +3,7 @@
 
 #include "mamba3/api.h"
 #include "mamba3/fragments/tile.cuh"
+#include "mamba3/scan/scalars.cuh"
 
 namespace mamba3::fragments {
 
@@ -11,19 +12,6 @@ struct Stretch {
   int row, head;
   int token;      // its first
   int remaining;  // from there to the end of the sequence
-};
-
-// Past the end of the sequence all inputs count as zero, so that those tokens neither decay, turn nor add.
-template <int kTokens>
-struct alignas(16) Scalars {
-  float dt[kTokens];
-  float cs[kTokens];          // the sum of the base-2 log decays so far in the tile
-  float gamma[kTokens];       // sigmoid(trap_t) dt_t
-  float w[kTokens];           // gamma_t + (1 - sigmoid(trap_t+1)) dt_t+1
-  float from_start[kTokens];  // exp2(cs_t)
-  float to_end[kTokens];      // exp2(cs_last - cs_t) w_t
-
-  __device__ __forceinline__ float decay() const { return from_start[kTokens - 1]; }
 };
 
 // Where a row of the batch has its adt, dt and trap. It is kept in shared memory: registers are too few, and working
@@ -149,8 +137,8 @@ struct Mask {
 
   // Stores products * M. Calls visit(is_own, i, product, stored) for each pair of elements i and i + 1 that lies in the
   // octet of its row's token, with the one that may be of that very token. It is, in the lanes with c = g / 2.
-  template <class T, class To, class Visit>
-  static __device__ __forceinline__ void store(To& to, const Accumulator& products, const Scalars<kTokens>& scalars,
+  template <class T, class Visit>
+  static __device__ __forceinline__ void store(Tile& to, const Accumulator& products, const Scalars<kTokens>& scalars,
                                                const Place& at, Visit visit) {
     const int first_row = 16 * at.warp % kTokens + at.g;
     float row_cs[2], row_w[2], gamma[2];

@@ -16,6 +16,7 @@ namespace mamba3::fragments {
 // A layer is one panel of one slice.
 template <int R>
 struct PanelWork : GradientWork {
+  Timelines timelines;
   HeadCursor<const Record<R>> records;
   HeadCursor<const Weights<R>> weights;
   HeadCursor<char> v;
@@ -26,6 +27,7 @@ struct PanelWork : GradientWork {
     const TileWork own =
         find_tile(p, Columns<R>::kTokens, blockIdx.x % per_panel * p.sizes.panels + blockIdx.x / per_panel);
     locate(p, own, 1, own.tile);
+    timelines = Timelines::of(p.in, row);
     const uint64_t strands = slices(p.shape);
     records = {&Record<R>::of(p.buffers.records, p.sizes, own.record(p, 0, slice)), strands * p.sizes.record_bytes};
     weights = {&Weights<R>::of(p.buffers.staging.arranged, p.shape, first_head, slice), strands * sizeof(Weights<R>)};
@@ -37,7 +39,7 @@ template <int R>
 struct GradientMemory {
   // Of the tile.
   KeyTile raw_keys[2];  // by Side
-  TileRates<R> rates;
+  OwnRows<R> rates, drates;
 
   // Of the head.
   Tile dy, states[2];
@@ -46,7 +48,8 @@ struct GradientMemory {
   float own_products[R][kRows];
   RowTable<R> biases[2], mimo_v;
   HeadScalars<R> heads[2];  // this one's, and the last or the next one's
-  WarpSums<R> sums[1];
+  PanelSums<R> sums[1];
+  PhaseSums<R> dsteps;
 
   PanelWork<R> work;
 
@@ -60,10 +63,12 @@ struct GradientMemory {
 template <class T, int R>
 struct WarpScores {
   using ScoreMask = Mask<R, RowsAre::kQueries>;
-  static constexpr bool kHasSweepsKeys = true;
+  static constexpr bool kHasSweepsKeys = true, kAddsToBiasSums = false;
 
   const Tile& tile;
   const Place& at;
+
+  __device__ __forceinline__ void start_state(Accumulator&) const {}
 
   __device__ __forceinline__ void start_keys(Accumulator& dk, const Fragments& q) const {
 #pragma unroll
@@ -81,7 +86,8 @@ struct WarpScores {
     }
   }
 
-  __device__ __forceinline__ void finish(Accumulator&, Fragments& keys) const { pin(keys); }
+  template <int>
+  __device__ __forceinline__ void finish(Accumulator&) const {}
 };
 
 template <class T, int R>
@@ -99,40 +105,69 @@ class Gradient {
       if (step < heads_) make_values();
       __syncthreads();  // record_ready
 
-      HeadClock<T, R> clock;
-      if (clock.is_kept_at(at_)) clock.fetch(p_.in, work_.timelines, work_.at_step(step + 1), at_);
-      if (step > 0) write_step_gradients(p_, work_, step - 1, shared_.heads[(step - 1) % 2], shared_.sums, at_);
+      HeadClock clock;
+      if (keeps_clock()) clock.fetch(p_.in, work_.timelines, work_.at_step(step + 1), at_);
+      if (step > 0) write_step_gradients(p_, head_at(step - 1), shared_.sums, shared_.dsteps, at_);
       __syncwarp();
       if (step == heads_) break;
-      const Head<R> head{work_, step, shared_.heads[step % 2], shared_.sums[0]};
+      const Head<R> head = head_at(step);
       const float phase = is_turned_ ? work_.phases[step][at_.thread / 4] : 0;
       Accumulator dx[2] = {};
       multiply_values(step, dx[kKeySide]);
       const Edge edge = multiply_state(head, dx[kQuerySide]);
-      const Moment next = clock.is_kept_at(at_) ? clock.finish(at_) : Moment{};
+      const Moment next = keeps_clock() ? clock.finish(at_) : Moment{};
       __syncthreads();  // scores_ready
 
-      if (clock.is_kept_at(at_)) clock.write(next, work_.remaining, shared_.heads[(step + 1) % 2], at_);
+      if (keeps_clock()) write_scalars(next, step + 1);
       fill_record(step + 1);
       Fragments keys[2];
-      const Phases<R> phases = panel_.make_phases(head, phase);
-      panel_.make_own_keys(keys, shared_.raw_keys, sorting_, shared_.biases, phases);
+      const Phases<R> phases = make_own_keys(head, phase, keys);
       fill_biases(step + 1);
-      panel_.add_head(head, WarpScores<T, R>{shared_.scores, at_}, keys, phases, dx, edge, /*adds=*/false);
+      float crosses[C::kOwn];
+      const WarpScores<T, R> scores{shared_.scores, at_};
+      const float turning =
+          panel_.add_head(head, scores, keys, [&] { return phases; }, dx, edge, shared_.sums[0], crosses);
+      if (is_turned_) angles_.add(head, turning, crosses, shared_.rates, shared_.drates, shared_.dsteps);
       __syncwarp();
     }
     panel_.close(work_);
   }
 
  private:
+  using C = Columns<R>;
+  using HeadClock = Clock<T, C::kTokens>;
+
+  // The first warps have the gradients of the scalars to write.
+  __device__ __forceinline__ bool keeps_clock() const { return HeadClock::team(at_) == clock_teams(C::kTokens) - 1; }
+
+  __device__ __forceinline__ Head<R> head_at(int step) const { return {work_, step, shared_.heads[step % 2]}; }
+
   __device__ __forceinline__ void start() const {
     fill_keys<R>(shared_.raw_keys, p_, work_, work_.panel, at_);
     fill_record(0);
     fill_biases(0);
-    HeadClock<T, R> clock;
-    if (!clock.is_kept_at(at_)) return;
+    shared_.drates.clear(at_);
+    if (!keeps_clock()) return;
+    HeadClock clock;
     clock.fetch(p_.in, work_.timelines, work_.at_step(0), at_);
-    clock.write(clock.finish(at_), work_.remaining, shared_.heads[0], at_);
+    write_scalars(clock.finish(at_), 0);
+  }
+
+  __device__ __forceinline__ void write_scalars(Moment moment, int step) const {
+    HeadScalars<R>& to = shared_.heads[step % 2];
+    take_unit<T>(moment.w, moment.gamma, HeadClock::token(at_), work_.remaining, to);
+    HeadClock::write(moment, to.scalars, at_);
+  }
+
+  __device__ __forceinline__ Phases<R> make_own_keys(const Head<R>& head, float start, Fragments (&keys)[2]) const {
+    Phases<R> phases{};
+    if (is_turned_) {
+      phases = angles_.make_phases(head, start, shared_.rates);
+      make_keys<T>(keys, shared_.raw_keys, layout_, sorting_, shared_.biases, phases, at_);
+    } else {
+      make_keys<T>(keys, shared_.raw_keys, layout_, sorting_, shared_.biases, Unturned{}, at_);
+    }
+    return phases;
   }
 
   // Starts a head's copies, and calls into L2 what is loaded without them.
@@ -145,7 +180,7 @@ class Gradient {
     copy_async<kThreads>(shared_.dy, record.dy, at_.thread);
     copy_async<kThreads>(shared_.states, record.states[work_.panel], at_.thread);
     if (work_.has_own_products) copy_async<kThreads>(shared_.own_products, record.own_products, at_.thread);
-    if (HeadClock<T, R>::team(at_) == 0) HeadClock<T, R>::prefetch(work_.timelines, work_.at_step(step + 1), at_);
+    if (HeadClock::team(at_) == 0) HeadClock::prefetch(work_.timelines, work_.at_step(step + 1), at_);
     if (at_.thread == 0) ptx::prefetch(work_.phases[step]);
   }
 
@@ -186,7 +221,22 @@ class Gradient {
         multiply<T>(dk, block, adjoint, values);
       }
     }
-    write_scores<T>(shared_.scores, products, shared_.own_products, true, shared_.heads[step % 2], at_);
+    // gamma own is taken as the scores rounded it, so that it cancels its part of K . dK in float32.
+    HeadScalars<R>& head = shared_.heads[step % 2];
+    const int first_row = 16 * at_.warp + at_.g;
+    float own[2] = {}, own_scores[2] = {};
+    const auto add_to_own = [&](bool is_own, int i, float product, float score) {
+      const int h = C::half(i);
+      const float qk = shared_.own_products[C::rank(i)][first_row + 8 * h];  // unused in the other panel
+      if (is_own) own[h] = fmaf(product, qk, own[h]), own_scores[h] = fmaf(score, qk, own_scores[h]);
+    };
+    Mask<R, RowsAre::kQueries>::template store<T>(shared_.scores, products, head.scalars, at_, add_to_own);
+    if (at_.c != at_.g / 2) return;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      head.own[first_row + 8 * h] = own[h];
+      head.own_scores[first_row + 8 * h] = own_scores[h];
+    }
   }
 
   // dq = S' dY', and the warp's block of S' dS
@@ -210,8 +260,10 @@ class Gradient {
   const PanelWork<R>& work_ = shared_.work;
   const int heads_ = uniform(work_.heads);
   const bool is_turned_ = uniform(work_.is_turned);
+  const KeyLayout layout_{p_.options, at_};
+  const PhaseGradients<T, R> angles_{p_, at_};
   const Fragment sorting_ = sorting_matrix<T>(p_.options, at_);
-  PanelGradient<T, R> panel_{p_, static_cast<int>(uniform(work_.panel)), is_turned_, shared_.rates, at_};
+  PanelGradient<T, R> panel_{p_, static_cast<int>(uniform(work_.panel)), is_turned_, at_};
 };
 
 template <class T, int R>

@@ -12,16 +12,24 @@
 //
 // Each kernel brings its products with the scores, which may run on while the warps do other work:
 //
+//   scores.start_state(dq)         dQ' = S' dY', unless that is done
 //   scores.start_keys(dk, q)       dK' += Q' scores
 //   scores.start_queries(dq, k)    dQ' += K' scores'
-//   scores.finish(dx, keys)        waits for the last one
+//   scores.finish<n>(dx)           waits for all products but the last n
 //   Scores::kHasSweepsKeys         Q and K have the bits that the sweeps had; if not, scores.block(band, block, at)
 //                                  is a right operand that sums over queries
+//   Scores::kAddsToBiasSums        the block takes more tiles than one, and has cleared them
 #pragma once
 
 #include "mamba3/fragments/gradient_times.cuh"
 
 namespace mamba3::fragments {
+
+// The condition always holds. Without one, ptxas puts off the work until its results are needed, and spills.
+template <class Work>
+__device__ __forceinline__ void keep_in_place(const BackwardContext& p, Work work) {
+  if (p.chunks > 0) work();
+}
 
 // A thread's part of what enters the tile by way of the state.
 struct Edge {
@@ -54,78 +62,72 @@ __device__ __forceinline__ void fill_keys(KeyTile (&raw)[2], const BackwardConte
 template <class T, int R>
 class PanelGradient {
  public:
-  __device__ __forceinline__ PanelGradient(const BackwardContext& p, int panel, bool is_turned, TileRates<R>& rates,
-                                           const Place& at)
-      : p_(p), at_(at), panel_(panel), is_turned_(is_turned), angles_(p, rates, at) {}
+  using Crosses = float[Columns<R>::kOwn];
 
-  __device__ __forceinline__ Phases<R> make_phases(const Head<R>& head, float start) const {
-    return is_turned_ ? angles_.make_phases(head, start) : Phases<R>{};
-  }
+  __device__ __forceinline__ PanelGradient(const BackwardContext& p, int panel, bool is_turned, const Place& at)
+      : p_(p), at_(at), panel_(panel), is_turned_(is_turned) {}
 
-  __device__ __forceinline__ void make_own_keys(Fragments (&keys)[2], const KeyTile (&raw)[2], Fragment sorting,
-                                                const RowTable<R> (&biases)[2], const Phases<R>& phases) const {
-    if (is_turned_) {
-      make_keys<T>(keys, raw, layout_, sorting, biases, phases, at_);
-    } else {
-      make_keys<T>(keys, raw, layout_, sorting, biases, Unturned{}, at_);
-    }
-  }
-
-  // dx comes as S' dY' and dS' V'. `adds` is whether an earlier tile has written the bias sums.
-  template <class Scores>
-  __device__ __forceinline__ void add_head(const Head<R>& head, const Scores& scores, Fragments (&keys)[2],
-                                           const Phases<R>& phases, Accumulator (&dx)[2], Edge edge, bool adds) {
+  // dk comes as dS' V'. turns() gives the head's cos and sin.
+  // Leaves cross(Q, dQ) + cross(K, dK) in `crosses`, and returns the edge's cross.
+  template <class Scores, class Turns>
+  __device__ __forceinline__ float add_head(const Head<R>& head, const Scores& scores, Fragments (&keys)[2],
+                                            Turns turns, Accumulator (&dx)[2], Edge edge, PanelSums<R>& sums,
+                                            Crosses& crosses) {
     Fragments &q = keys[kQuerySide], &k = keys[kKeySide];
     Accumulator &dq = dx[kQuerySide], &dk = dx[kKeySide];
+    const bool cancels = head.times.has(head.times.kCancels), has_unit = head.times.has(head.times.kHasUnit);
+    const bool ends_sequence = p_.dfinal.k && head.work.slice == 0 && head.work.remaining <= C::kTokens;
+
+    float own_dots[C::kOwn] = {};
+    if constexpr (!Scores::kHasSweepsKeys) {
+      if (__builtin_expect(cancels, false)) find_own_dots(scores, q, k, own_dots);
+    }
 
     // dK' / unit = dS' V' to_end + Q' scores
     scale(dk, TokenFactors<R>(head.times.scalars.to_end, at_));
+    scores.start_state(dq);
     scores.start_keys(dk, q);
+    scores.template finish<1>(dq);
     scale(dq, TokenFactors<R>(head.times.scalars.from_start, at_));
     edge = add_to_edge(edge, q, dq);
-    head.sums.entering[at_.warp] = warp_sum(edge.dot);
-    scores.finish(dk, q);
+    sums.entering[at_.thread / 4] = row_sum(edge.dot);
+    scores.template finish<0>(dk);
 
-    float dots[C::kOwn], crosses[C::kOwn];
+    float dots[C::kOwn];
     contract</*kAddsToCrosses=*/false>(k, dk, dots, crosses);
-    if constexpr (!Scores::kHasSweepsKeys) {
-      if (head.times.has(head.times.kCancels)) [[unlikely]] {
-        take_off_own_scores(scores, q, k, dots);
-      }
-    }
-    write_column_sums(head.sums.dots[kKeySide][at_.warp], dots, at_);
-    if (std::is_same_v<T, f16> || __builtin_expect(head.times.has(head.times.kHasUnit), false)) {
-      give_unit_back(TokenFactors<R>(head.times.unit, at_), k, dk, crosses);
-    }
-    if (p_.dfinal.k && head.work.slice == 0 && head.work.remaining <= C::kTokens) [[unlikely]] {
-      add_final_key(head, dk);
+    reduce_scatter<C::kOwn>(dots, at_.lane);
+    dots[0] -= own_dots[0], dots[1] -= own_dots[1];
+    store_column_sums(sums.dots[kKeySide][at_.warp], dots, at_);
+    if (__builtin_expect(has_unit | ends_sequence, false)) {
+      if (has_unit) give_unit_back(TokenFactors<R>(head.times.unit, at_), k, dk, crosses);
+      if (ends_sequence) add_final_key(head, dk);
     }
 
     // dQ' = S' dY' from_start + (K' unit) scores'
-    float dbias[2][R][2];
     scores.start_queries(dq, k);
-    add_to_sums(phases, dk, sums_[kKeySide], dbias[kKeySide]);
-    scores.finish(dq, k);
+    if (is_turned_) turn_back(dk, turns());
+    float dbias[2][R][2] = {};
+    keep_in_place(p_, [&] { add_to_sums(dk, sums_[kKeySide], dbias[kKeySide]); });
+    scores.template finish<0>(dq);
     contract</*kAddsToCrosses=*/true>(q, dq, dots, crosses);
-    write_column_sums(head.sums.dots[kQuerySide][at_.warp], dots, at_);
-    add_to_sums(phases, dq, sums_[kQuerySide], dbias[kQuerySide]);
+    write_column_sums(sums.dots[kQuerySide][at_.warp], dots, at_);
+    if (is_turned_) turn_back(dq, turns());
+    add_to_sums(dq, sums_[kQuerySide], dbias[kQuerySide]);
 
     reduce_scatter<4 * R, 2, 1>(dbias[0][0], at_.lane);
-    write_bias_sums(head.work, head.step, dbias[0][0], adds);
-    if (is_turned_) angles_.add(head, edge.cross, crosses);
+    write_bias_sums<Scores::kAddsToBiasSums>(head.work, head.step, dbias[0][0]);
+    return edge.cross;
   }
 
   // After the tile's last head.
   __device__ __forceinline__ void close(const GradientWork& work) const {
-    if (is_turned_) angles_.close(work);
     if (p_.buffers.key_sums) write_key_sums(work);
   }
 
-  // For a block that has no tile.
   __device__ __forceinline__ void clear_bias_sums(const GradientWork& work) const {
     const float zeros[R] = {};
 #pragma unroll 1
-    for (int step = 0; step < work.heads; ++step) write_bias_sums(work, step, zeros, false);
+    for (int step = 0; step < work.heads; ++step) write_bias_sums<false>(work, step, zeros);
   }
 
  private:
@@ -145,8 +147,12 @@ class PanelGradient {
 
   // With other instructions, or ptxas keeps all the unpacked elements from one use to the next.
   static __device__ __forceinline__ float element_again(const Fragments& x, int i) {
-    if constexpr (std::is_same_v<T, f16>) return element(x, i);
-    return __uint_as_float(ptx::permute_bytes(x[i / 8].words[i / 2 % 4], 0, i % 2 ? 0x3244 : 0x1044));
+    const uint32_t word = x[i / 8].words[i / 2 % 4];
+    if constexpr (std::is_same_v<T, f16>) {
+      const float2 exchanged = unpack<T>(ptx::permute_bytes(word, 0, 0x1032));
+      return i % 2 ? exchanged.x : exchanged.y;
+    }
+    return __uint_as_float(ptx::permute_bytes(word, 0, i % 2 ? 0x3244 : 0x1044));
   }
 
   // dq is from_start dY S so far.
@@ -175,15 +181,17 @@ class PanelGradient {
     });
   }
 
-  // Dividing by a w that has cancelled would magnify any difference between this Q . K and the one that was recorded.
+  // What a token's own scores add to K . dK, summed over the warp's rows. Dividing by a w that has cancelled would
+  // magnify any difference between this Q . K and the one that was recorded.
   template <class Scores>
-  __device__ __forceinline__ void take_off_own_scores(const Scores& scores, const Fragments& q, const Fragments& k,
-                                                      float (&dots)[C::kOwn]) const {
+  __device__ __forceinline__ void find_own_dots(const Scores& scores, const Fragments& q, const Fragments& k,
+                                                float (&dots)[C::kOwn]) const {
     using ScoreMask = Mask<R, RowsAre::kQueries>;
     const uint32_t same_token = at_.c == at_.g / 2 ? 0xffffu << 16 * (at_.g % 2) : 0;
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
-      float own_part[8] = {};  // of dK'
+      if (p_.heads <= -block) continue;  // never; but ptxas would load all the blocks at once, and spill
+      float own_part[8] = {};            // of dK'
 #pragma unroll
       for (int band = block % ScoreMask::kPeriod; band < kBlocks; band += ScoreMask::kPeriod) {
         Fragment own_scores = scores.block(band, block, at_);
@@ -192,8 +200,9 @@ class PanelGradient {
         multiply<T>(own_part, 0, q[band], own_scores);
       }
 #pragma unroll
-      for (int i = 8 * block; i < 8 * block + 8; ++i) dots[C::own(i)] -= own_part[i % 8] * element_again(k, i);
+      for (int i = 8 * block; i < 8 * block + 8; ++i) dots[C::own(i)] += own_part[i % 8] * element_again(k, i);
     }
+    reduce_scatter<C::kOwn>(dots, at_.lane);
   }
 
   __device__ __forceinline__ void give_unit_back(const TokenFactors<R>& unit, Fragments& k, Accumulator& dk,
@@ -225,10 +234,13 @@ class PanelGradient {
     }
   }
 
-  // Turns dX' back. It adds up over the heads to dx, and over the tokens to the bias's gradient.
-  __device__ __forceinline__ void add_to_sums(const Phases<R>& phases, Accumulator& dx, Accumulator& sums,
-                                              float (&dbias)[R][2]) const {
-    if (is_turned_) for_each_pair([&](int low, int high) { rotate(dx[low], dx[high], phases.back(low)); });
+  template <class Turns>
+  static __device__ __forceinline__ void turn_back(Accumulator& dx, const Turns& turns) {
+    for_each_pair([&](int low, int high) { rotate(dx[low], dx[high], {turns[low].x, -turns[low].y}); });
+  }
+
+  // dx' adds up over the heads, and over the tokens to the bias's gradient.
+  static __device__ __forceinline__ void add_to_sums(const Accumulator& dx, Accumulator& sums, float (&dbias)[R][2]) {
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
       float& sum = dbias[C::rank(i)][C::half(i)];
@@ -239,17 +251,24 @@ class PanelGradient {
 
   // Of the 4 R sums that four lanes share, by side, rank and half, each has R. Only this thread adds to them, so the
   // order is fixed.
-  __device__ __forceinline__ void write_bias_sums(const GradientWork& work, int step, const float* sums,
-                                                  bool adds) const {
-    if (!p_.buffers.bias_sums || !has_pair()) return;
-    const int first_rank = R * at_.c / 2 % R, pitch = padded_columns(p_.shape);
-    float* first = work.bias_sums[step] + (at_.c / 2 * p_.shape.rank + first_rank) * pitch;
+  template <bool kAdds>
+  __device__ __forceinline__ void write_bias_sums(const GradientWork& work, int step, const float* sums) const {
+    const char* first = reinterpret_cast<const char*>(work.bias_sums[step]);
+    const uint32_t pitch = padded_columns(p_.shape), half_apart = p_.options.interleaved ? 1 : p_.shape.d_state / 2;
 #pragma unroll
     for (int i = 0; i < R; ++i) {
-      float* to = first + i / 2 * pitch + column(R == 1 ? at_.c % 2 : i % 2);
-      const bool exists = R <= 2 || first_rank + i / 2 < p_.shape.rank;
-      if (exists) adds ? ptx::add_global(to, sums[i]) : void(*to = sums[i]);
+      const uint32_t place = bias_place_ / 8 + i / 2 * pitch + i % 2 * half_apart;
+      float* to = reinterpret_cast<float*>(const_cast<char*>(ptx::displace(first, place, sizeof(float))));
+      const bool exists = i / 2 < bias_place_ % 8;
+      kAdds ? ptx::add_global_if(exists, to, sums[i]) : ptx::store_global_if(exists, to, sums[i]);
     }
+  }
+
+  // The place of the thread's first such sum, times 8, plus the number of its ranks that exist.
+  __device__ __forceinline__ uint32_t find_bias_place() const {
+    const int first_rank = R * at_.c / 2 % R, ranks = min(max(p_.shape.rank - first_rank, 0), (R + 1) / 2);
+    const int place = (at_.c / 2 * p_.shape.rank + first_rank) * padded_columns(p_.shape) + column(R * at_.c % 2);
+    return kept(p_.buffers.bias_sums && has_pair() ? 8 * place + ranks : 0);
   }
 
   __device__ __forceinline__ void write_key_sums(const GradientWork& work) const {
@@ -275,8 +294,7 @@ class PanelGradient {
   const Place& at_;
   const int panel_;
   const bool is_turned_;
-  const PhaseGradients<T, R> angles_;
-  const KeyLayout layout_{p_.options, at_};
+  const uint32_t bias_place_ = find_bias_place();
   Accumulator sums_[2] = {};  // dq' and dk'
 };
 

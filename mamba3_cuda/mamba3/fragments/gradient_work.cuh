@@ -20,10 +20,9 @@ struct alignas(16) HeadCursor {
 // A block's work on one tile: some panels of one slice, for a chunk of heads. It is made once and kept in shared
 // memory, because registers are too few.
 struct GradientWork : TileWork {
-  int panel, slice;      // its first panel, which alone may have angles
-  int is_turned;         // it has
-  int has_own_products;  // they are sums over all of N, so they go with the last panel
-  Timelines timelines;
+  int panel, slice;                          // its first panel, which alone may have angles
+  int is_turned;                             // it has
+  int has_own_products;                      // they are sums over all of N, so they go with the last panel
   HeadCursor<const float> phases;            // the first panel's, at the tile's start
   HeadCursor<float> token_sums, angle_sums;  // from the tile's first token
   HeadCursor<float> bias_sums;
@@ -37,7 +36,6 @@ struct GradientWork : TileWork {
     const int slice_layers = panels(shape) / block_panels;
     panel = layer % slice_layers, slice = layer / slice_layers;
     is_turned = panel < turned_panels(shape), has_own_products = panel + block_panels == panels(shape);
-    timelines = Timelines::of(p.in, row);
 
     const auto floats = [](auto* buffer, int64_t first, int64_t step) {
       return HeadCursor{buffer + first, step * sizeof(float)};
@@ -90,34 +88,40 @@ struct HeadScalars {
   }
 };
 
-// Each warp's sums over its rows of one panel.
+// The sums over one panel that its warps leave.
 template <int R>
-struct alignas(16) WarpSums {
-  static constexpr int kTokens = Columns<R>::kTokens;
-
-  float dots[2][kWarps][kTokens];  // by Side: Q . dQ, and K . dK / unit
-  float dsteps[kWarps][kTokens];   // the gradient of dt, by way of the phases
-  float entering[kWarps];          // Q . (from_start dY S) + decay S . dS, over the whole tile
+struct alignas(16) PanelSums {
+  float dots[2][kWarps][Columns<R>::kTokens];  // by Side: Q . dQ, and K . dK / unit
+  float entering[kThreads / 4];                // Q . (from_start dY S) + decay S . dS, over the whole tile
 };
 
-// One head of a tile, as the warps of a panel see it.
+// The gradient of dt by way of the phases, summed over each warp's angles.
+template <int R>
+using PhaseSums = float[kWarps][Columns<R>::kTokens];
+
+// One head of a tile.
 template <int R>
 struct Head {
   const GradientWork& work;
   int step;
   const HeadScalars<R>& times;
-  WarpSums<R>& sums;
 };
 
-// Adds up x over the rows of the warp, for each token.
+// Stores what reduce_scatter has left in x.
 template <int kOwn>
-__device__ __forceinline__ void write_column_sums(float* by_token, float (&x)[kOwn], const Place& at) {
-  reduce_scatter<kOwn>(x, at.lane);
+__device__ __forceinline__ void store_column_sums(float* by_token, const float (&x)[kOwn], const Place& at) {
   if constexpr (kOwn == 16) {
     store_pair(by_token + 2 * at.lane, x[0], x[1]);
   } else if (at.g * kOwn % 8 == 0) {
     by_token[token_of(at.g * kOwn / 8, at.c)] = x[0];
   }
+}
+
+// Adds up x over the rows of the warp, for each token.
+template <int kOwn>
+__device__ __forceinline__ void write_column_sums(float* by_token, float (&x)[kOwn], const Place& at) {
+  reduce_scatter<kOwn>(x, at.lane);
+  store_column_sums(by_token, x, at);
 }
 
 }  // namespace mamba3::fragments

@@ -108,12 +108,6 @@ struct Phases {
   __device__ __forceinline__ float2 operator[](int i) const {
     return {__cosf(radians[Columns<R>::own(i)]), __sinf(radians[Columns<R>::own(i)])};
   }
-
-  // The opposite turn. With many tokens it is computed afresh, because keeping cos and sin takes twice the registers.
-  __device__ __forceinline__ float2 back(int i) const {
-    if constexpr (R > 1) return {(*this)[i].x, -(*this)[i].y};
-    return {__cosf(-radians[Columns<R>::own(i)]), __sinf(-radians[Columns<R>::own(i)])};
-  }
 };
 
 // The left operand that sorts a band's 16 columns, as they are copied, into the rows of its pairs.

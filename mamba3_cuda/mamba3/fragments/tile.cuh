@@ -60,12 +60,6 @@ struct alignas(16) Fragment {
 using Fragments = Fragment[kBlocks];
 using Accumulator = float[8 * kBlocks];
 
-// Makes the compiler take these for new values. It would otherwise keep unpacked copies from one use to the next.
-__device__ __forceinline__ void pin(Fragments& x) {
-#pragma unroll
-  for (int i = 0; i < 4 * kBlocks; ++i) x[i / 4].words[i % 4] = ptx::opaque(x[i / 4].words[i % 4]);
-}
-
 // Block `block` of d += left right
 template <class T>
 __device__ __forceinline__ void multiply(float* d, int block, const Fragment& left, const Fragment& right) {

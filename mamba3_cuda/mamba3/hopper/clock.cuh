@@ -11,15 +11,9 @@
 #include "mamba3/algebra.cuh"
 #include "mamba3/api.h"
 #include "mamba3/hopper/tile.cuh"
+#include "mamba3/scan/scalars.cuh"
 
 namespace mamba3::hopper {
-
-template <int kTokens>
-struct alignas(16) TokenScalars {
-  float dt[kTokens], cs[kTokens], w[kTokens], gamma[kTokens];
-  float from_start[kTokens];  // exp2(cs_t); the last is the decay over the whole tile
-  float to_end[kTokens];      // exp2(cs_last - cs_t) w_t
-};
 
 // (cos, sin) as float16, whose 11 bits are as many as any operand has.
 template <int kTokens>
@@ -217,7 +211,7 @@ class Clock {
     }
   }
 
-  __device__ __forceinline__ void write(TokenScalars<kTokens>& scalars) const {
+  __device__ __forceinline__ void write(Scalars<kTokens>& scalars) const {
     if (at_.lane >= kOwn) return;
     const int token = own_token_;
     const float cs = earlier_decay_ + cs_;

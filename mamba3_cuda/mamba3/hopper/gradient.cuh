@@ -3,21 +3,21 @@
 // a pipeline, with the registers of Registers:
 //
 //   role          makes
-//   first panel   Q', K', dQ' and dK' of the panel that may have angles; the gradients of its biases and its phases
-//   second panel  the same without turning. If it has angles too, another block takes it as its first.
-//   tokens        loads; scalars; V; scores; the gradients of the scalars
+//   two panels    Q', K', dQ' and dK'; the gradients of the biases. Only the first has angles: a second that has some
+//                 goes to another block.
+//   tokens        loads; cos and sin; V; scores; the gradients of the scalars and the angles
 //
 // They meet at these barriers. Each of the first three is a Ring, with a phase for each turn.
 //
-//   barrier             who arrives        who waits  what is guarded
-//   loaded              the copies         tokens     `states` and `stages` hold the turn's record, v and weights
-//   scores_ready        tokens             panels     V, `heads` and `scores` are made; passes on `loaded`;
-//                                                     `sums` of two turns before have been read
-//   states_read         panels             tokens     the turn's `states` are free, and all else of the turn before;
-//                                                     `sums` of the turn before are made
-//   kTokenBarrier       tokens             tokens     V and the turn's scalars
-//   a panel's           that panel         it         `raw_keys` are free; and later, they hold the next tile's
-//   the block's         all                all        `works`, `sorting` and the rings are initialised
+//   barrier        who arrives   who waits  what is guarded
+//   loaded         the copies    tokens     the turn's v and every Part have arrived
+//   scores_ready   tokens        panels     V, `heads`, the turns and `scores` are made; passes on `loaded`;
+//                                           `sums` of two turns before have been read
+//   states_read    panels        tokens     the turn's `states` are free, and what the turn before had loaded;
+//                                           `sums` and the crosses of the turn before are made
+//   kTokenBarrier  tokens        tokens     V and the units; and later, `dsteps`
+//   a panel's      that panel    it         `raw_keys` are free; and later, they hold the next tile's
+//   the block's    all           all        what is of the block, and the rings are initialised
 #pragma once
 
 #include "mamba3/hopper/gradient_panels.cuh"
@@ -29,14 +29,28 @@ namespace gradient {
 // A lane for each tile of the run. Those that no sequence uses are left out.
 template <int R>
 __device__ __forceinline__ void find_works(const GradientParams& p, Memory<R>& shared) {
-  static_assert(kMostGradientTiles <= 32);
+  static_assert(most_gradient_tiles(R) <= 32);
   const uint32_t lane = threadIdx.x, parts = p.chunks * p.schedule.layers, run = blockIdx.x / parts;
   const uint32_t tile = run + lane * p.schedule.tile_runs;
-  const bool exists = lane < kMostGradientTiles && tile < p.schedule.tiles;
+  const bool exists = lane < most_gradient_tiles(R) && tile < p.schedule.tiles;
   const TileWork own = find_tile(p, shared.kTokens, exists ? tile * parts + blockIdx.x % parts : blockIdx.x);
   const uint32_t used = __ballot_sync(kAllLanes, exists && own.remaining > 0);
   if ((used ? used : 1) >> lane & 1) shared.works[__popc(used & ((1u << lane) - 1))].template find<R>(p, own, run);
   shared.tiles = __popc(used);
+}
+
+template <int R>
+__device__ __forceinline__ void find_destinations(const GradientParams& p, Memory<R>& shared) {
+  const auto set = [&]<class Entry, int kEntries>(Part part, const Entry(&)[kEntries], const void* first,
+                                                  uint32_t bytes) {
+    shared.destinations[part] = {ptx::shared_address(first), kEntries, sizeof(Entry), bytes};
+  };
+  const auto set_whole = [&](Part part, const auto& entries) { set(part, entries, entries, sizeof(entries[0])); };
+  set_whole(kDy, shared.dy), set_whole(kWeights, shared.weights);
+  set_whole(kOwnProducts, shared.own_products), set_whole(kPhases, shared.phases);
+  set(kScalars, shared.heads, &shared.heads[0].scalars, sizeof(shared.heads[0].scalars));
+  set(kState, shared.states, &shared.states[0][0], p.state_bytes);
+  set(kAdjointState, shared.states, &shared.states[0][1], p.state_bytes);
 }
 
 }  // namespace gradient
@@ -57,6 +71,7 @@ __global__ void __launch_bounds__(kGradientThreads, 1) gradient_kernel(const __g
     shared.states_read.init_for_warps(panels * kGroupWarps);
     ptx::fence_barrier_init();
   }
+  if (threadIdx.x == 96) find_destinations(p, shared);
   if (threadIdx.x / 32 == 2) shared.sorting[threadIdx.x % 32] = fragments::sorting_matrix<T>(p.options, {});
   // Without a second panel, its sums stay zero.
   for (int i = threadIdx.x; panels == 1 && i < sizeof(shared.sums) / sizeof(float4); i += kGradientThreads) {
@@ -66,14 +81,11 @@ __global__ void __launch_bounds__(kGradientThreads, 1) gradient_kernel(const __g
   ptx::follow_earlier_grids();
 
   if (role == 2) {
-    ptx::set_registers<Registers<R>::kLaunched, Registers<R>::kTokens>();
-    TokenRole<T, R>(p, shared).run();
-  } else if (role == 0 && uniform(shared.works[0].is_turned)) {
-    ptx::set_registers<Registers<R>::kLaunched, Registers<R>::kTurned>();
-    panel_role<T, R, true>(p, shared, 0);
+    ptx::set_registers<Registers::kLaunched, Registers::kTokens>();
+    TokenRole<T, R>(p, shared, {}).run();
   } else {
-    ptx::set_registers<Registers<R>::kLaunched, Registers<R>::kPlain>();
-    if (role < panels) panel_role<T, R, false>(p, shared, role);
+    ptx::set_registers<Registers::kLaunched, Registers::kPanel>();
+    if (role < panels) panel_role<T, R>(p, shared, role);
   }
 }
 

@@ -14,17 +14,11 @@ using fragments::Head, fragments::HeadCursor, fragments::HeadScalars, fragments:
 constexpr int kMostPanels = fragments::kMostPanels;
 
 // Registers of a thread, by role.
-template <int R>
 struct Registers {
-#ifndef GR_TURNED
-#define GR_TURNED (R == 1 ? 240 : 216)
-#define GR_TOKENS 72
-#endif
-  static constexpr int kLaunched = 168, kTurned = GR_TURNED, kTokens = GR_TOKENS,
-                       kPlain = 3 * kLaunched - kTurned - kTokens;
+  static constexpr int kLaunched = 168, kPanel = 216, kTokens = 72;
 
   static_assert(kLaunched * kGradientThreads <= ptx::kRegistersPerSm);
-  static_assert(kTurned + kPlain + kTokens <= 3 * kLaunched,
+  static_assert(2 * kPanel + kTokens <= 3 * kLaunched,
                 "a role would wait for ever for registers that no other gives up");
 };
 
@@ -37,10 +31,12 @@ struct StrandWeights {
   float mimo_v[R][kChannels];
 };
 
+// What is copied for each head, besides v.
+enum Part { kDy, kWeights, kOwnProducts, kScalars, kPhases, kState, kAdjointState, kParts };
+
 // A layer is the panels of one slice that a block takes.
 struct Work : fragments::GradientWork {
-  HeadCursor<const char> dy, states[2], own_products;
-  HeadCursor<const float> weights;
+  HeadCursor<const void> parts[kParts];
 
   template <int R>
   __device__ __forceinline__ void find(const GradientParams& p, const TileWork& own, uint32_t run) {
@@ -49,26 +45,33 @@ struct Work : fragments::GradientWork {
     const uint64_t strands = slices(p.shape), bytes = record_bytes(R, true);
     const Records& records = p.buffers.records;
     const int64_t number = own.record(p, 0, slice);
-    dy = {records.tiles + number * bytes, strands * bytes};
-    own_products = {dy.first + sizeof(BlockTile<kRows>), strands * bytes};
+    const auto of_record = [&](size_t offset) {
+      return HeadCursor<const void>{records.tiles + number * bytes + offset, strands * bytes};
+    };
+    parts[kDy] = of_record(offsetof(TileRecord<R>, dy)), parts[kScalars] = of_record(offsetof(TileRecord<R>, scalars));
+    parts[kOwnProducts] = of_record(offsetof(TileRecord<R>, own_products));
+    parts[kPhases] = {phases.first, phases.step_bytes};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const RecordedStates& from = records.apart[i];
       const int64_t kept_number = number - from.left_out(own.sequence, i) * int64_t(p.heads * strands);
-      states[i] = {from.states + kept_number * p.state_bytes, strands * p.state_bytes};
+      parts[kState + i] = {from.states + kept_number * p.state_bytes, strands * p.state_bytes};
       if (!from.has_ends && (i == 0 ? own.starts_sequence : own.remaining <= kRows / R)) {
-        states[i] = {p.buffers.zero_states + blockIdx.x % kZeroStates * p.state_bytes, 0};
+        parts[kState + i] = {p.buffers.zero_states + blockIdx.x % kZeroStates * p.state_bytes, 0};
       }
     }
-    weights = {p.buffers.weights + (first_head * strands + slice) * strand_weight_count(R),
-               strands * sizeof(StrandWeights<R>)};
+    parts[kWeights] = {p.buffers.weights + (first_head * strands + slice) * strand_weight_count(R),
+                       strands * sizeof(StrandWeights<R>)};
   }
 };
 
-// The scores, with queries along the rows.
-struct ScoreTile : Tile<kRows> {
-  __device__ __forceinline__ void store(int block, const Fragment& fragment, const Place& at) {
-    ptx::store_matrices<false>(at_block(offset(16 * at.warp + at.lane % 16, at.lane / 16 * 8), block), fragment.words);
+// (cos, sin) at a thread's tokens, in float16 as the sweeps have them. Indexed like an accumulator.
+template <int R>
+struct Turns {
+  alignas(16) float pairs[fragments::Columns<R>::kOwn];
+
+  __device__ __forceinline__ float2 operator[](int i) const {
+    return unpack<f16>(__float_as_uint(pairs[fragments::Columns<R>::own(i)]));
   }
 };
 
@@ -79,41 +82,54 @@ struct Memory {
 
   struct NoTile {};
 
-  // What is loaded for a turn, but for the states.
-  struct Stage {
-    Tile<kRows> values;  // V. At rank 1, v arrives here.
-    [[no_unique_address]] std::conditional_t<R == 1, NoTile, Tile<kTokens>> raw_values;
-    BlockTile<kRows> dy;
-    float own_products[R][kRows];
-    StrandWeights<R> weights;
-    float phases[kBlockAngles];
+  struct Values {
+    Tile<kRows> tile;  // V. At rank 1, v arrives here.
+    [[no_unique_address]] std::conditional_t<R == 1, NoTile, Tile<kTokens>> raw;
 
-    __device__ __forceinline__ uint32_t v_address() const {
+    __device__ __forceinline__ uint32_t raw_address() const {
       if constexpr (R == 1) {
-        return values.address();
+        return tile.address();
       } else {
-        return raw_values.address();
+        return raw.address();
       }
     }
   };
 
-  Stage stages[kStages];
-  ScoreTile scores[2];
+  // Between a thread of the first panel and the one in its place in the token role.
+  struct Angles {
+    fragments::OwnRows<R> turns_then_crosses;
+    float turning[kGroupThreads];
+  };
+
+  // Where a Part goes, whichever the turn.
+  struct alignas(16) Destination {
+    uint32_t first, entries, entry_bytes, bytes;
+  };
+
+  Values values[kStages];
+  Tile<kRows> scores[2];  // queries are its rows
+  BlockTile<kRows> dy[kStages];
   BlockTile<kMostPanels * kColumns> states[2][2];  // S and dS. With one panel, the rows are half as long.
-  HeadScalars<R> heads[kStages];
-  fragments::WarpSums<R> sums[2][kMostPanels];
+  StrandWeights<R> weights[kStages];
+  alignas(16) float own_products[2][R][kRows], phases[2][kBlockAngles];
+  HeadScalars<R> heads[4];
+  fragments::PanelSums<R> sums[2][kMostPanels];
+  Angles angles[2];
+  fragments::PhaseSums<R> dsteps;
 
   // Of the tile.
   fragments::KeyTile raw_keys[kMostPanels][2];
-  fragments::TileRates<R> rates;
+  fragments::OwnRows<R> rates[2];  // this one's, and the next one's
+  fragments::OwnRows<R> drates;
 
   // Of the block.
   Fragment sorting[32];  // by lane
-  Work works[kMostGradientTiles];
+  Destination destinations[kParts];
+  Work works[most_gradient_tiles(R)];
   int tiles;
 
   // gradient.cuh has their table.
-  Ring<kStages> loaded;
+  Ring<4> loaded;
   Ring<2> scores_ready, states_read;
 };
 

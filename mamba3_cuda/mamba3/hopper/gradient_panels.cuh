@@ -6,6 +6,11 @@
 
 namespace mamba3::hopper::gradient {
 
+__device__ __forceinline__ void pin(Fragments& operand) {
+#pragma unroll
+  for (Fragment& fragment : operand) wgmma::pin(fragment.words);
+}
+
 // Starts d += left right, or d = left right. right(i) is the operand of step i.
 template <class T, class Right>
 __device__ __forceinline__ void multiply(Accumulator& d, const Fragments& left, Right right, bool accumulates) {
@@ -16,10 +21,19 @@ __device__ __forceinline__ void multiply(Accumulator& d, const Fragments& left, 
 // The products that PanelGradient asks for.
 template <class T>
 struct GroupScores {
-  // The sweeps round cos and sin to float16.
-  static constexpr bool kHasSweepsKeys = false;
+  // The sweeps add up phases in another order, and factor some biases.
+  static constexpr bool kHasSweepsKeys = false, kAddsToBiasSums = true;
 
-  const ScoreTile& tile;
+  const Tile<kRows>& tile;
+  const BlockTile<kRows>& dy;
+  const Fragments& state;
+
+  // This late, the registers of dS are free for it.
+  __device__ __forceinline__ void start_state(Accumulator& dq) const {
+    wgmma::fence();
+    multiply<T>(dq, state, [&](int i) { return dy.over_rows(i); }, false);
+    wgmma::commit();
+  }
 
   __device__ __forceinline__ void start_keys(Accumulator& dk, Fragments& q) const {
     start(dk, q, [&](int i) { return tile.over_rows(i); });
@@ -29,9 +43,10 @@ struct GroupScores {
     start(dq, k, [&](int i) { return tile.over_columns(i); });
   }
 
-  __device__ __forceinline__ void finish(Accumulator& dx, Fragments& keys) const {
-    wgmma::wait<0>();
-    wgmma::pin(dx), fragments::pin(keys);
+  template <int kPending>
+  __device__ __forceinline__ void finish(Accumulator& dx) const {
+    wgmma::wait<kPending>();
+    wgmma::pin(dx);
   }
 
   __device__ __forceinline__ Fragment block(int band, int block, const Place& at) const {
@@ -44,7 +59,7 @@ struct GroupScores {
  private:
   template <class Right>
   static __device__ __forceinline__ void start(Accumulator& dx, Fragments& keys, Right right) {
-    wgmma::pin(dx), fragments::pin(keys);
+    wgmma::pin(dx), pin(keys);
     wgmma::fence();
     multiply<T>(dx, keys, right, true);
     wgmma::commit();
@@ -96,68 +111,86 @@ class StateReader {
   uint32_t offset_;
 };
 
-// `index` is the panel's place among those of the block.
-template <class T, int R, bool kTurned>
+// Of S . dS and cross(S, dS), the part of the warp's pairs.
+template <class T>
+__device__ __forceinline__ fragments::Edge contract_states(const Fragments (&states)[2], float decay, const Place& at) {
+  float block[8] = {};
+#pragma unroll
+  for (int i = 0; i < kBlocks; ++i) {
+    const uint32_t* adjoint = states[1][i].words;
+    fragments::multiply<T>(block, 0, states[0][i], {adjoint[0], adjoint[2], adjoint[1], adjoint[3]});
+  }
+  return fragments::Edge::of_states(block, decay, at);
+}
+
+// `index` is the panel's place among those of the block. Both panels run this very code, or the roles would overflow
+// the instruction cache, and take a third longer on an H100.
+template <class T, int R>
 __device__ __forceinline__ void panel_role(const GradientParams& p, Memory<R>& shared, int index) {
   using Panel = fragments::PanelGradient<T, R>;
   const int tiles = uniform(shared.tiles), heads = uniform(shared.works[0].heads);
   const int own_panel = uniform(shared.works[0].panel) + index;
-  if (tiles == 0) return Panel(p, own_panel, kTurned, shared.rates, {}).clear_bias_sums(shared.works[0]);
+  const bool is_turned = uniform(index == 0 && shared.works[0].is_turned);
   auto& raw_keys = shared.raw_keys[index];
   const auto sync = [&] { ptx::sync_threads(kFirstPanelBarrier + index, kGroupThreads); };
 
-  fragments::fill_keys<R>(raw_keys, p, shared.works[0], own_panel, {});
+  if (tiles > 0) fragments::fill_keys<R>(raw_keys, p, shared.works[0], own_panel, {});
+  Panel(p, own_panel, is_turned, {}).clear_bias_sums(shared.works[0]);
   uint32_t turn = 0;
 #pragma unroll 1
   for (int tile = 0; tile < tiles; ++tile) {
     const Place at;
-    Panel panel(p, own_panel, kTurned, shared.rates, at);
+    Panel panel(p, own_panel, is_turned, at);
     const StateReader reader(p, own_panel, at);
+    const fragments::KeyLayout layout(p.options, at);
     ptx::wait_for_copies();
     sync();
     int step = 0;
 #pragma unroll 1
     do {
-      const auto& stage = shared.stages[turn % shared.kStages];
-      const Head<R> head{shared.works[tile], step, shared.heads[turn % shared.kStages], shared.sums[turn % 2][index]};
+      const uint32_t stage = turn % shared.kStages;
+      const Head<R> head{shared.works[tile], step, shared.heads[turn % 4]};
+      auto& angles = shared.angles[turn % 2];
+      const auto read_turns = [&] {
+        Turns<R> turns;
+        for (float& pair : turns.pairs) pair = __uint_as_float(pack<f16>(1, 0));
+        if (is_turned) angles.turns_then_crosses.get(turns.pairs, at);
+        return turns;
+      };
       shared.scores_ready.wait(turn);
-      Fragments states[2];
+      Fragments states[2], keys[2];
       reader.read(states, shared.states[turn % 2]);
-
-      // The warp's block of S' dS
-      float contraction[8] = {};
-#pragma unroll
-      for (int i = 0; i < kBlocks; ++i) {
-        const uint32_t* adjoint = states[1][i].words;
-        fragments::multiply<T>(contraction, 0, states[0][i], {adjoint[0], adjoint[2], adjoint[1], adjoint[3]});
-      }
-
-      // dq = S' dY' and dk = dS' V'
-      Accumulator dx[2];
-      fragments::pin(states[0]), fragments::pin(states[1]);
-      wgmma::fence();
-      multiply<T>(dx[kQuerySide], states[0], [&](int i) { return stage.dy.over_rows(i); }, false);
-      multiply<T>(dx[kKeySide], states[1], [&](int i) { return stage.values.over_columns(i); }, false);
-      wgmma::commit();
       shared.states_read[turn].arrive_warp();
-      auto edge = fragments::Edge::of_states(contraction, head.times.scalars.decay(), at);
-      edge.dot = __uint_as_float(kept(__float_as_uint(edge.dot)));  // or ptxas puts it off, and holds the states
-      const fragments::Phases<R> phases = panel.make_phases(head, stage.phases[at.thread / 4]);
-      wgmma::wait<0>();
-      wgmma::pin(dx[0]), wgmma::pin(dx[1]);
+      // These come first, because mma.sync would queue behind the products.
+      fragments::Edge edge = contract_states<T>(states, head.times.scalars.decay(), at);
+      const auto& biases = shared.weights[stage].biases[own_panel];
+      fragments::keep_in_place(p, [&] {
+        fragments::make_keys<T>(keys, raw_keys, layout, shared.sorting[at.lane], biases, read_turns(), at);
+      });
+      edge.dot = __uint_as_float(kept(__float_as_uint(edge.dot)));
 
-      Fragments keys[2];
-      panel.make_own_keys(keys, raw_keys, shared.sorting[at.lane], stage.weights.biases[own_panel], phases);
-      panel.add_head(head, GroupScores<T>{shared.scores[turn % 2]}, keys, phases, dx, edge, /*adds=*/tile > 0);
+      // dk = dS' V'
+      Accumulator dx[2];
+      pin(states[0]), pin(states[1]), pin(keys[0]), pin(keys[1]);
+      wgmma::fence();
+      multiply<T>(dx[kKeySide], states[1], [&](int i) { return shared.values[stage].tile.over_columns(i); }, false);
+      wgmma::commit();
+      const GroupScores<T> scores{shared.scores[turn % 2], shared.dy[stage], states[0]};
+      scores.template finish<0>(dx[kKeySide]);
+
+      alignas(16) typename Panel::Crosses crosses;
+      const float turning =
+          panel.add_head(head, scores, keys, read_turns, dx, edge, shared.sums[turn % 2][index], crosses);
+      if (is_turned) angles.turns_then_crosses.put(crosses, at), angles.turning[at.thread] = turning;
       __syncwarp();
     } while (++turn, ++step < heads);
 
     // The next tile's q and k are under way while this one's sums go out.
     sync();
     if (tile + 1 < tiles) fragments::fill_keys<R>(raw_keys, p, shared.works[tile + 1], own_panel, {});
+    if (tile + 1 == tiles) shared.states_read[turn].arrive_warp();
     panel.close(shared.works[tile]);
   }
-  shared.states_read[turn].arrive_warp();
 }
 
 }  // namespace mamba3::hopper::gradient

@@ -1,54 +1,41 @@
-// The role of the gradient kernel that works per token. It feeds the panels, and differentiates the scalars from the
-// sums that they leave.
+// The role of the gradient kernel that works per token. It feeds the panels, and differentiates the scalars and the
+// angles from the sums that they leave.
 #pragma once
 
 #include "mamba3/hopper/gradient_layout.cuh"
+#include "mamba3/hopper/mask.cuh"
 
 namespace mamba3::hopper::gradient {
 
 template <class T, int R>
 class TokenRole {
  public:
-  __device__ __forceinline__ TokenRole(const GradientParams& p, Memory<R>& shared) : p_(p), shared_(shared) {}
+  __device__ __forceinline__ TokenRole(const GradientParams& p, Memory<R>& shared, const Place& at)
+      : p_(p), shared_(shared), at_(at) {}
 
   // One loop from the first load to the last gradient, so that the code of each part is there once.
-  __device__ __forceinline__ void run() {
+  __device__ __forceinline__ void run() const {
     const int turns = uniform(shared_.tiles) * heads_;
     if (turns == 0) return;
-    clear_scores();
-    Task finished{}, scored{}, timed{}, loaded{};
+    for (auto& scores : shared_.scores) clear(scores, fragment_);
+    shared_.drates.clear(at_);
+    Task finished{}, prepared{}, waiting{}, loaded{};
 #pragma unroll 1
     for (int turn = -2; turn <= turns; ++turn) {
-      const Task later = after(loaded);
-      if (turn >= 0 && turn < turns) make_scores(turn, scored);
-      HeadClock clock;
-      const bool keeps_clock = clock.is_kept_at(at_) && turn >= -1 && turn + 1 < turns;
-      if (keeps_clock) clock.fetch(p_.in, work_of(timed).timelines, work_of(timed).at_step(timed.step), at_);
+      if (turn >= 0 && turn < turns) prepare(turn, prepared);
+      if (turn == turns) sync();  // in place of the one in `prepare`
       if (turn >= 0) shared_.states_read.wait(turn);
-
-      if (turn + 2 < turns) {
-        if (at_.warp == kLoadingWarp && ptx::elect()) load(turn + 2, loaded, turn + 3 < turns ? &later : nullptr);
-        if (clock.is_kept_at(at_)) clock.prefetch(work_of(loaded).timelines, work_of(loaded).at_step(loaded.step), at_);
-      }
-      __syncwarp();
-      if (turn >= 1) {
-        const uint32_t last = turn - 1;
-        write_step_gradients(p_, work_of(finished), finished.step, shared_.heads[last % kStages],
-                             shared_.sums[last % 2], at_);
-      }
-      __syncwarp();
-      if (keeps_clock) {
-        clock.write(clock.finish(at_), work_of(timed).remaining, shared_.heads[uint32_t(turn + 1) % kStages], at_);
-      }
-      finished = scored, scored = timed, timed = loaded, loaded = later;
+      if (turn + 2 < turns && at_.warp == kLoadingWarp) load(turn + 2, loaded);
+      if (turn >= 1) finish(turn - 1, finished);
+      finished = prepared, prepared = waiting, waiting = loaded, loaded = after(loaded);
     }
   }
 
  private:
-  using HeadClock = fragments::HeadClock<T, R>;
-  using Stage = typename Memory<R>::Stage;
+  using C = fragments::Columns<R>;
   static constexpr int kTokens = Memory<R>::kTokens, kStages = Memory<R>::kStages;
-  static constexpr int kLoadingWarp = R == 1 ? 0 : 1;  // it has the least else to do
+  // The first warps write the gradients of the scalars, and the last ones have most of the mask.
+  static constexpr int kLoadingWarp = 2, kFirstUnitWarp = kTokens > 32 ? 2 : 3;
 
   // What a turn is about.
   struct Task {
@@ -59,53 +46,55 @@ class TokenRole {
     return task.step + 1 < heads_ ? Task{task.tile, task.step + 1} : Task{task.tile + 1, 0};
   }
 
-  __device__ __forceinline__ const Work& work_of(Task task) const { return shared_.works[task.tile]; }
-
-  // For the blocks in which the mask is zero, which nobody writes again.
-  __device__ __forceinline__ void clear_scores() const {
-#pragma unroll
-    for (int i = 0; i < 2 * kBlocks; ++i) shared_.scores[i / kBlocks].store(i % kBlocks, {}, at_);
+  __device__ __forceinline__ Head<R> head_of(uint32_t turn, Task task) const {
+    return {shared_.works[task.tile], task.step, shared_.heads[turn % 4]};
   }
 
-  // Records are read once. If they stayed in L2, they would push out the bias sums, to which every tile adds.
-  __device__ __forceinline__ void load(uint32_t turn, Task task, const Task* later) const {
-    const Work& work = work_of(task);
-    const int step = task.step;
-    Stage& stage = shared_.stages[turn % kStages];
+  __device__ __forceinline__ fragments::OwnRows<R>& rates_of(uint32_t turn, Task task) const {
+    return shared_.rates[(angles_.has_own_angles() ? turn : task.tile) % 2];
+  }
+
+  // Made afresh, or what follows from it would stay in registers.
+  __device__ __forceinline__ hopper::Place group_place() const {
+    const uint32_t thread = ptx::opaque(at_.thread), lane = thread % 32;
+    return {thread, at_.warp, lane, lane / 4, lane % 4};
+  }
+
+  __device__ __forceinline__ void sync() const { ptx::sync_threads(kTokenBarrier, kGroupThreads); }
+
+  // A lane for each Part. Records are read once: in L2 they would push out the bias sums, to which every tile adds.
+  __device__ __forceinline__ void load(uint32_t turn, Task task) const {
+    const Work& work = shared_.works[task.tile];
     ptx::Barrier& loaded = shared_.loaded[turn];
-    const auto copy = [&](auto& to, const void* from) {
-      ptx::load_bytes(ptx::shared_address(&to), from, sizeof(to), loaded);
-    };
-    loaded.arrive_expecting(2 * p_.state_bytes + sizeof(Tile<kTokens>) + sizeof(stage.dy) + sizeof(stage.own_products) +
-                            sizeof(stage.weights) + sizeof(stage.phases));
-    ptx::load_box(stage.v_address(), p_.v_map, loaded, kChannels * work.slice, work.token, 0, work.first_head + step,
-                  work.row);
-    ptx::load_bytes_once(stage.dy.address(), work.dy[step], sizeof(stage.dy), loaded);
-    copy(stage.weights, work.weights[step]), copy(stage.own_products, work.own_products[step]);
-    copy(stage.phases, work.phases[step]);
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      ptx::load_bytes_once(shared_.states[turn % 2][i].address(), work.states[i][step], p_.state_bytes, loaded);
+    if (ptx::elect()) {
+      loaded.arrive_expecting(2 * p_.state_bytes + sizeof(Tile<kTokens>) + sizeof(shared_.dy[0]) +
+                              sizeof(StrandWeights<R>) + sizeof(shared_.own_products[0]) + sizeof(Scalars<kTokens>) +
+                              sizeof(shared_.phases[0]));
+      ptx::load_box(shared_.values[turn % kStages].raw_address(), p_.v_map, loaded, kChannels * work.slice, work.token,
+                    0, work.first_head + task.step, work.row);
     }
-#ifdef GR_PREFETCH
-    if (!later) return;
-    const Work& next = work_of(*later);
-    ptx::prefetch_bytes(next.dy[later->step], sizeof(stage.dy));
-    for (int i = 0; i < 2; ++i) ptx::prefetch_bytes(next.states[i][later->step], p_.state_bytes);
-#endif
+    __syncwarp();
+    if (at_.lane < kParts) {
+      const auto to = shared_.destinations[at_.lane];
+      const uint32_t entry = to.entries == kStages ? turn % kStages : turn & (to.entries - 1);
+      ptx::load_bytes_once(to.first + entry * to.entry_bytes, work.parts[at_.lane][task.step], to.bytes, loaded);
+    }
+    __syncwarp();
   }
 
   // V = v mimo_v, and zero past the end. A thread has eight channels of four rows of one rank.
-  __device__ __forceinline__ void make_values(const Stage& stage, int remaining) const {
-    const uint32_t column = at_.thread % 8 * 8, first_row = at_.thread / 8 * 4, first_token = first_row % kTokens;
-    const float4* weights = reinterpret_cast<const float4*>(&stage.weights.mimo_v[first_row / kTokens][column]);
+  __device__ __forceinline__ void make_values(uint32_t stage, int remaining) const {
+    const uint32_t thread = ptx::opaque(at_.thread);  // or the addresses would stay in registers
+    const uint32_t column = thread % 8 * 8, first_row = thread / 8 * 4, first_token = first_row % kTokens;
+    const float4* weights =
+        reinterpret_cast<const float4*>(&shared_.weights[stage].mimo_v[first_row / kTokens][column]);
     const float w[8] = {weights[0].x, weights[0].y, weights[0].z, weights[0].w,
                         weights[1].x, weights[1].y, weights[1].z, weights[1].w};
     const auto down = [](uint32_t offset, int rows) { return (offset ^ 16 * rows) + rows * Tile<kRows>::kRowBytes; };
     uint32_t words[4][4] = {};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const uint32_t from = stage.v_address() + down(Tile<kRows>::offset(first_token, column), i);
+      const uint32_t from = shared_.values[stage].raw_address() + down(Tile<kRows>::offset(first_token, column), i);
       if (static_cast<int>(first_token) + i < remaining) ptx::load_shared<4>(words[i], from);
     }
 #pragma unroll
@@ -115,37 +104,99 @@ class TokenRole {
         const float2 v = unpack<T>(words[i][j]);
         words[i][j] = pack<T>(v.x * w[2 * j], v.y * w[2 * j + 1]);
       }
-      ptx::store_shared<4>(stage.values.address() + down(Tile<kRows>::offset(first_row, column), i), words[i]);
+      ptx::store_shared<4>(shared_.values[stage].tile.address() + down(Tile<kRows>::offset(first_row, column), i),
+                           words[i]);
     }
     ptx::fence_async_shared();
   }
 
+  __device__ __forceinline__ void take_units(HeadScalars<R>& head, int remaining) const {
+    Scalars<kTokens>& scalars = head.scalars;
+    const int token = at_.thread - 32 * kFirstUnitWarp, own = token % kTokens;
+    float w = scalars.w[own], gamma = scalars.gamma[own];
+    const float decay = ptx::exp2(scalars.cs[kTokens - 1] - scalars.cs[own]);
+    fragments::take_unit<T>(w, gamma, token, remaining, head);
+    __syncwarp();
+    if (token < kTokens) scalars.w[own] = w, scalars.gamma[own] = gamma, scalars.to_end[own] = decay * w;
+  }
+
+  __device__ __forceinline__ void make_turns(uint32_t turn, Task task) const {
+    const float start = shared_.phases[turn % 2][at_.thread / 4];
+    const fragments::Phases<R> phases = angles_.make_phases(head_of(turn, task), start, rates_of(turn, task));
+    Turns<R> turns;
+#pragma unroll
+    for (int own = 0; own < C::kOwn; ++own) {
+      const float2 exact = phases[C::index(0, own)];
+      turns.pairs[own] = __uint_as_float(pack<f16>(exact.x, exact.y));
+    }
+    shared_.angles[turn % 2].turns_then_crosses.put(turns.pairs, at_);
+  }
+
   // scores = (dY V') * M
-  __device__ __forceinline__ void make_scores(uint32_t turn, Task task) const {
-    const Stage& stage = shared_.stages[turn % kStages];
-    HeadScalars<R>& head = shared_.heads[turn % kStages];
-    const int remaining = work_of(task).remaining;
-    shared_.loaded.wait(turn);
-    if (R > 1 || __builtin_expect(p_.in.mimo_v || remaining < kTokens, false)) make_values(stage, remaining);
-    ptx::sync_threads(kTokenBarrier, kGroupThreads);
+  __device__ __forceinline__ void make_scores(uint32_t turn) const {
+    const uint32_t stage = turn % kStages;
+    HeadScalars<R>& head = shared_.heads[turn % 4];
     Accumulator products;
     wgmma::fence();
 #pragma unroll
-    for (int i = 0; i < kBlocks; ++i)
-      wgmma::multiply<T>(products, stage.dy.over_rows(i), stage.values.over_columns(i), i > 0);
+    for (int i = 0; i < kBlocks; ++i) {
+      wgmma::multiply<T>(products, shared_.dy[stage].over_rows(i), shared_.values[stage].tile.over_columns(i), i > 0);
+    }
     wgmma::commit();
-    const bool cancels = head.has(head.kCancels);
+    const hopper::Place at = group_place();
+    const Mask<kTokens> mask(head.scalars, at);
     wgmma::wait<0>();
     wgmma::pin(products);
-    write_scores<T>(shared_.scores[turn % 2], products, stage.own_products, !cancels, head, at_);
+    float own[2] = {};
+    const auto visit = [&](int first, uint32_t index, const MaskBlock& block, const auto& values) {
+      store_masked<T>(shared_.scores[turn % 2], fragment_, first + index, block, values);
+      if (!block.is_diagonal) return;
+      mask.for_each_own(first, values, [&](int rank, int half, float product) {
+        own[half] = fmaf(product, shared_.own_products[turn % 2][rank][mask.row(half)], own[half]);
+      });
+    };
+    mask.for_each_block(visit, products);
+    const bool is_taken_off = head.has(head.kCancels);  // by the panels
+    if (!mask.has_own()) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      head.own[mask.row(half)] = own[half];
+      head.own_scores[mask.row(half)] = is_taken_off ? 0 : mask.gamma(half) * own[half];
+    }
+  }
+
+  __device__ __forceinline__ void prepare(uint32_t turn, Task task) const {
+    const int remaining = shared_.works[task.tile].remaining;
+    shared_.loaded.wait(turn);
+    if (R > 1 || __builtin_expect(p_.in.mimo_v || remaining < kTokens, false)) make_values(turn % kStages, remaining);
+    if (at_.warp >= kFirstUnitWarp) take_units(shared_.heads[turn % 4], remaining);
+    if (is_turned_) make_turns(turn, task);
+    sync();
+    make_scores(turn);
     ptx::fence_async_shared();
     shared_.scores_ready[turn].arrive_warp();
   }
 
+  __device__ __forceinline__ void finish(uint32_t turn, Task task) const {
+    const Head<R> head = head_of(turn, task);
+    if (is_turned_) {
+      const auto& from = shared_.angles[turn % 2];
+      alignas(16) float crosses[C::kOwn];
+      from.turns_then_crosses.get(crosses, at_);
+      angles_.add(head, from.turning[at_.thread], crosses, rates_of(turn, task), shared_.drates, shared_.dsteps);
+      sync();
+    }
+    write_step_gradients(p_, head, shared_.sums[turn % 2], shared_.dsteps, at_);
+    __syncwarp();
+  }
+
   const GradientParams& p_;
   Memory<R>& shared_;
-  const Place at_;
+  const Place& at_;
+  const uint32_t fragment_ = Tile<kRows>::fragment(group_place());
   const int heads_ = uniform(shared_.works[0].heads);
+  const bool is_turned_ = uniform(shared_.works[0].is_turned);
+  const fragments::PhaseGradients<T, R> angles_{p_, at_};
 };
 
 }  // namespace mamba3::hopper::gradient

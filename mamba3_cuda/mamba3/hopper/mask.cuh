@@ -20,7 +20,7 @@ class Mask {
   // Blocks of distinct tokens. With more than one rank, the columns go through them again and again.
   static constexpr int kBlocks = kTokens < 16 ? 1 : kTokens / 16;
 
-  __device__ __forceinline__ Mask(const TokenScalars<kTokens>& scalars, const Place& at) : scalars_(scalars), at_(at) {
+  __device__ __forceinline__ Mask(const Scalars<kTokens>& scalars, const Place& at) : scalars_(scalars), at_(at) {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const uint32_t token = 16 * diagonal() + (8 * h) % kTokens + at.g;
@@ -71,6 +71,22 @@ class Mask {
       visit(first, diagonal(), mask, pick_block<kBlocks>(accumulators, first)...);
   }
 
+  // Calls visit(key's rank, half, element) for the elements of a block on the diagonal whose key may be of the same
+  // token as their query, which is row(half). It is, where has_own().
+  template <class Values, class Visit>
+  __device__ __forceinline__ void for_each_own(int first, const Values& values, Visit visit) const {
+    constexpr int kRanks = kTokens == 8 ? 2 : 1;  // of the block's columns
+#pragma unroll
+    for (int i = 0; i < 2 * kRanks; ++i) {
+      const int half = i % 2, octet = kRanks == 2 ? i / 2 : half, even = 4 * octet + 2 * half;
+      visit(16 * first / kTokens + i / 2, half, at_.g % 2 ? values[even + 1] : values[even]);
+    }
+  }
+
+  __device__ __forceinline__ bool has_own() const { return at_.c == at_.g / 2; }
+  __device__ __forceinline__ uint32_t row(int half) const { return 16 * at_.warp + 8 * half + at_.g; }
+  __device__ __forceinline__ float gamma(int half) const { return gamma_[half]; }
+
  private:
   struct Eight {
     float values[8];
@@ -89,7 +105,7 @@ class Mask {
     return picked;
   }
 
-  const TokenScalars<kTokens>& scalars_;
+  const Scalars<kTokens>& scalars_;
   const Place& at_;
   float cs_[2], gamma_[2];
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "mamba3/hopper/tile.cuh"
+#include "mamba3/scan/scalars.cuh"
 
 namespace mamba3::hopper {
 
@@ -11,6 +12,7 @@ template <int R>
 struct TileRecord {
   BlockTile<kRows> dy;           // the gradient of Y, before the norm and the gate
   float own_products[R][kRows];  // Q . K within a token, by the key's rank and the query's row
+  Scalars<kRows / R> scalars;
 };
 static_assert(sizeof(TileRecord<4>) == record_bytes(4, true) && sizeof(BlockTile<kRows>) == record_bytes(4, false));
 

@@ -39,7 +39,7 @@ BackwardSpec backward(const Shape& shape, const Device&) {
           .record_bytes = record_bytes(padded_rank(shape), true),
           .stateless_record_bytes = record_bytes(padded_rank(shape), false),
           .state_bytes = state_bytes(shape),
-          .longest_run = kMostGradientTiles,
+          .longest_run = most_gradient_tiles(shape.rank),
           .reads_strand_weights = true};
 }
 

@@ -16,11 +16,13 @@ constexpr int kMaxAngles = angle_pitch(128);
 
 // Of the template's R.
 constexpr int record_bytes(int rank, bool with_states) {
-  return 2 * kChannels * kRows + with_states * 4 * rank * kRows;
+  const int small_parts = ceil_div(4 * kRows * rank + 6 * 4 * kRows / rank, 128) * 128;
+  return 2 * kChannels * kRows + with_states * small_parts;
 }
 constexpr int state_bytes(const Shape& shape) { return 2 * kChannels * padded_columns(shape); }
 
-constexpr int kMostGradientTiles = 16;  // of a block
+// Of a block of the gradient kernel, as its shared memory allows.
+constexpr int most_gradient_tiles(int rank) { return rank == 1 ? 4 : 16; }
 
 // Of a block of the gradient kernel, which has the registers to turn only one of them.
 constexpr int gradient_panels(const Shape& shape) { return angle_blocks(shape) > 1 ? 1 : panels(shape); }

@@ -93,7 +93,7 @@ class Update {
  public:
   using T = typename S::T;
 
-  __device__ __forceinline__ Update(const TokenScalars<S::kTokens>& scalars, const Place& at)
+  __device__ __forceinline__ Update(const Scalars<S::kTokens>& scalars, const Place& at)
       : factors_(S::kBackwards ? scalars.from_start : scalars.to_end, at), decay_(scalars.from_start[S::kTokens - 1]) {}
 
   __device__ __forceinline__ void weigh(const float (&values)[32]) {

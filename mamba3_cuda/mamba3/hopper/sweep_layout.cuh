@@ -123,7 +123,7 @@ struct Sweep {
     Values values[kValueStages];
     Tile<kRows> scores[2];
     Turns<kTokens> turns[2];
-    TokenScalars<kTokens> scalars[kKeyStages];
+    Scalars<kTokens> scalars[kKeyStages];
     int remaining[kKeyStages];  // as in Stretch; guarded with the scalars
     Bundle bundle;
     Work works[kBundleSize];

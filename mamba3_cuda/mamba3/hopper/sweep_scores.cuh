@@ -115,19 +115,17 @@ class Porter {
   Course incoming_{}, outgoing_{};
 };
 
-// The products within a token, from the blocks of Q K' on the diagonal. The lanes with c = g / 2 have them.
+// A thread's share of what the adjoint records about a tile for the gradient kernel.
 template <class S>
-struct OwnProducts {
-  float products[S::R][2];  // by the key's rank, and the half of the warp's rows
+struct RecordShare {
+  static constexpr int kScalarVectors = sizeof(Scalars<S::kTokens>) / sizeof(uint4);
+  static_assert(kScalarVectors <= kGroupThreads);
 
-  template <class Eight>
-  __device__ __forceinline__ void take(int first_rank, const Eight& block, const Place& at) {
-    constexpr int kRanks = S::kTokens == 8 ? 2 : 1;  // of the block's columns
-#pragma unroll
-    for (int i = 0; i < 2 * kRanks; ++i) {
-      const int half = i % 2, octet = kRanks == 2 ? i / 2 : half, even = 4 * octet + 2 * half;
-      products[first_rank + i / 2][half] = at.g % 2 ? block[even + 1] : block[even];
-    }
+  float own_products[S::R][2];  // by the key's rank and the half of the warp's rows, in the lanes with c = g / 2
+  uint4 scalars;
+
+  __device__ __forceinline__ void take(const Scalars<S::kTokens>& from, const Place& at) {
+    scalars = reinterpret_cast<const uint4*>(&from)[min(at.thread, kScalarVectors - 1u)];
   }
 
   // Comes after the step's fences, which would wait for these stores.
@@ -135,14 +133,15 @@ struct OwnProducts {
 #pragma unroll
     for (int i = 0; i < 2 * S::R; ++i) {
       ptx::store_global_if(at.c == at.g / 2, &to.own_products[i / 2][16 * at.warp + i % 2 * 8 + at.g],
-                           products[i / 2][i % 2]);
+                           own_products[i / 2][i % 2]);
     }
+    if (at.thread < kScalarVectors) reinterpret_cast<uint4*>(&to.scalars)[at.thread] = scalars;
   }
 };
 
 // scores = (Q K') * M
 template <class S>
-__device__ __forceinline__ void make_scores(uint32_t step, OwnProducts<S>& own, typename S::Shared& shared,
+__device__ __forceinline__ void make_scores(uint32_t step, RecordShare<S>& share, typename S::Shared& shared,
                                             uint32_t fragment, const Place& at) {
   using T = typename S::T;
   const auto& tiles = shared.keys[step % S::kKeyStages];
@@ -160,9 +159,11 @@ __device__ __forceinline__ void make_scores(uint32_t step, OwnProducts<S>& own, 
   mask.for_each_block(
       [&](int first, uint32_t index, const MaskBlock& block, const auto& values) {
         store_masked<T>(shared.scores[step % 2], fragment, first + index, block, values);
-        if (S::kBackwards && block.is_diagonal) own.take(16 * first / S::kTokens, values, at);
+        if (!S::kBackwards || !block.is_diagonal) return;
+        mask.for_each_own(first, values, [&](int rank, int half, float own) { share.own_products[rank][half] = own; });
       },
       products);
+  if (S::kBackwards) share.take(shared.scalars[step % S::kKeyStages], at);
   ptx::fence_async_shared();
   shared.scores_ready[step].arrive_warp();
 }
@@ -179,8 +180,8 @@ __device__ __forceinline__ void scores_role(const SweepParams& p, const Bundle& 
   Course course{};
   for (int step = 2 - S::kValueStages; step < steps + 2; ++step) {
     const bool has_scores = !bundle.strand.summary && step >= 0 && step < steps;
-    OwnProducts<S> own;
-    if (has_scores) make_scores<S>(step, own, shared, fragment, at);
+    RecordShare<S> share;
+    if (has_scores) make_scores<S>(step, share, shared, fragment, at);
     const int incoming = step - 2 + S::kValueStages;
     if (at.warp == 0) {
       if (step >= 2) {
@@ -196,7 +197,7 @@ __device__ __forceinline__ void scores_role(const SweepParams& p, const Bundle& 
     if (at.warp == !bundle.strand.summary) porter.prefetch(incoming + 2);
     __syncwarp();
     if (S::kBackwards && has_scores && p.records.with_states)
-      own.record(S::record_of(p, porter.follow(course, step), step), at);
+      share.record(S::record_of(p, porter.follow(course, step), step), at);
   }
 }
 
