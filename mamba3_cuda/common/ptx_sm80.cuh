@@ -133,6 +133,13 @@ __device__ __forceinline__ void follow_earlier_grids() {
 #endif
 }
 
+// For a grid so short that the next one should get ready beside it. That one still waits for this one to end.
+__device__ __forceinline__ void let_later_grids_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // Good to 11 bits: enough for a gate, not for a phase.
 __device__ __forceinline__ float coarse_tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
