@@ -64,6 +64,10 @@ def _of_the_model(vllm_config: VllmConfig) -> Iterator[str]:
         yield "--runner pooling: the plugin only generates"
     if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
         yield "context parallelism: a sequence's state is not split along its tokens"
+    if parallel.use_ubatching:
+        yield "--enable-dbo and --ubatch-size: two microbatches could hold parts of one sequence at once"
+    if (cuts := vllm_config.compilation_config.splitting_ops) and f"vllm::{MIXER_OP}" not in cuts:
+        yield f"splitting_ops without 'vllm::{MIXER_OP}': a piece's graph would replay the batch that it captured"
     if vllm_config.lora_config is not None and vllm_config.lora_config.fully_sharded_loras:
         yield "--fully-sharded-loras: an adapter of in_proj is split by heads only"
     if envs.VLLM_BATCH_INVARIANT:

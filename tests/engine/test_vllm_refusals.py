@@ -52,6 +52,8 @@ def test_checkpoints(changes, words, tmp_path):
         ({"environment": {"VLLM_BATCH_INVARIANT": "1"}}, "VLLM_BATCH_INVARIANT"),
         ({"runner": "pooling"}, "only generates"),
         ({"enable_lora": True, "fully_sharded_loras": True}, "--fully-sharded-loras"),
+        ({"enable_dbo": True}, "microbatches"),
+        ({"compilation_config": {"splitting_ops": ["vllm::mamba_mixer2"]}}, "splitting_ops without"),
         ({"mamba_cache_dtype": "bfloat16"}, "only --mamba-ssm-cache-dtype"),
         ({"mamba_backend": "flashinfer"}, "--mamba-backend"),
         ({"kv_transfer_config": CONNECTOR}, "KV connectors"),
