@@ -1,6 +1,7 @@
 """What runs beside the engine. Each engine has a process to itself, forked from one that has imported this module."""
 
 import contextlib
+import gc
 import importlib
 import multiprocessing
 import os
@@ -25,6 +26,9 @@ for cls in (importlib.import_module("mamba3_vllm.model").Mamba3ForCausalLM, Mamb
 if current_platform.is_cpu():
     importlib.import_module("vllm.v1.worker.cpu_worker")
     multiproc_executor.get_mp_context = lambda: multiprocessing.get_context("fork")
+    for module in ("vllm.v1.worker.cpu_model_runner", "compressed_tensors"):
+        importlib.import_module(module)
+gc.freeze()  # an engine collects eight times, and would visit every module each time
 
 FIELDS = (
     *("num_decodes", "num_decode_tokens", "state_indices_tensor_d", "query_start_loc_d", "num_accepted_tokens"),
@@ -77,6 +81,8 @@ def finish(llm, prompts, new_tokens, adapters=None, preempt_at=None):
 
 def serve(folder, options, rounds):
     """`rounds` holds arguments of `finish`. Batches and layers are seen only where the worker is in this process."""
+    if options["enforce_eager"]:
+        torch.compiler.set_stance("force_eager")  # the sampler would still compile a function
     llm, batches, preempted, replays = LLM(str(folder), **options), [], [], []
     with (
         watching(backend.Mamba3MetadataBuilder, "build", lambda metadata, *_: batches.append(plain(metadata))),
@@ -93,6 +99,7 @@ def serve(folder, options, rounds):
         "preempted": preempted,
         "ssm_dtypes": dtypes,
         "replays": len(replays),
+        "second_runner": llm.llm_engine.vllm_config.use_v2_model_runner,
     }
 
 

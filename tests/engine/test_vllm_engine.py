@@ -57,17 +57,19 @@ def test_ngram_drafts(rank, caching, tmp_path):
     options = {"speculative_config": NGRAM, "enable_prefix_caching": caching}
     # Computed again, this one ends in a chunk that is as short as a draft.
     short_tail = {"prompts": random_prompts(OPTIONS["max_num_batched_tokens"]), "preempt_at": 2}
-    seen = serve(save(model, rank, tmp_path), requests, short_tail, {"prompts": requests["prompts"][5:]}, **options)
+    repeated = {"prompts": random_prompts(75)}  # after the others, whose preemption empties the cache
+    seen = serve(save(model, rank, tmp_path), requests, short_tail, repeated, repeated, **options)
 
     check_answers(model, seen["answers"], NEW)
     drafts = [batch for batch in seen["batches"] if batch["num_decodes"]]
     assert {count for batch in drafts for count in batch["num_accepted_tokens"]} == {1, 2, 3, 4}
-    assert any(len(set(torch.tensor(batch["query_start_loc_d"]).diff().tolist())) > 1 for batch in drafts)
     assert any(batch["num_prefills"] for batch in drafts)
     assert seen["preempted"]
     assert bool(seen["replays"]) == (not OPTIONS["enforce_eager"])
-    assert DEVICE == "cuda" or any(batch["certain_runs"] for batch in drafts)  # a card gets the second model runner
-    assert bool(seen["answers"][-2]["cached"]) == caching
+    assert bool(seen["answers"][-1]["cached"]) == caching
+    if not seen["second_runner"]:  # which gives every draft one length, and never decodes the end of a prompt
+        assert any(len(set(torch.tensor(batch["query_start_loc_d"]).diff().tolist())) > 1 for batch in drafts)
+        assert caching or any(batch["certain_runs"] for batch in drafts)
 
 
 def save_adapter(model, folder):

@@ -55,7 +55,9 @@ def server(folder, **options):
             os.killpg(process.pid, signal.SIGKILL)
 
 
-def test_a_completion_from_an_official_checkpoint(tmp_path):
+def test_a_completion_from_an_official_checkpoint(tmp_path, monkeypatch):
+    if OPTIONS["enforce_eager"]:
+        monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")  # the sampler would still compile a function
     model, (prompt,), new = make_model(4), random_prompts(60), 12
     model.save_pretrained(tmp_path)
     save_tokenizer(tmp_path)
