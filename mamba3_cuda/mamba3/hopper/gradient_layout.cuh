@@ -75,25 +75,27 @@ struct Turns {
   }
 };
 
+// V, and where v arrives. With an empty [[no_unique_address]] member for rank 1, nvcc 13.0 steps through an array of
+// these by the wrong size.
+template <int R>
+struct Values {
+  Tile<kRows> tile;
+  Tile<kRows / R> raw;
+
+  __device__ __forceinline__ uint32_t raw_address() const { return raw.address(); }
+};
+
+template <>
+struct Values<1> {
+  Tile<kRows> tile;
+
+  __device__ __forceinline__ uint32_t raw_address() const { return tile.address(); }
+};
+
 // A turn is one head of one tile. Turn t has entry t % n of each array of n.
 template <int R>
 struct Memory {
   static constexpr int kTokens = kRows / R, kStages = 3;
-
-  struct NoTile {};
-
-  struct Values {
-    Tile<kRows> tile;  // V. At rank 1, v arrives here.
-    [[no_unique_address]] std::conditional_t<R == 1, NoTile, Tile<kTokens>> raw;
-
-    __device__ __forceinline__ uint32_t raw_address() const {
-      if constexpr (R == 1) {
-        return tile.address();
-      } else {
-        return raw.address();
-      }
-    }
-  };
 
   // Between a thread of the first panel and the one in its place in the token role.
   struct Angles {
@@ -106,7 +108,7 @@ struct Memory {
     uint32_t first, entries, entry_bytes, bytes;
   };
 
-  Values values[kStages];
+  Values<R> values[kStages];
   Tile<kRows> scores[2];  // queries are its rows
   BlockTile<kRows> dy[kStages];
   BlockTile<kMostPanels * kColumns> states[2][2];  // S and dS. With one panel, the rows are half as long.
