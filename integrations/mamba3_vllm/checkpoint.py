@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any, Optional
 
@@ -72,6 +73,7 @@ class Mamba3Loader(DefaultModelLoader):
         if not os.path.isdir(folder):
             where = {"revision": model_config.revision, "cache_dir": self.load_config.download_dir}
             folder = huggingface_hub.snapshot_download(folder, allow_patterns=_OFFICIAL_FILES, **where)
+        self.counter_before_loading_weights = time.perf_counter()  # vLLM logs the time since then
         activation = chosen if isinstance(chosen, str) else None
         stored = m3.Mamba3LM.from_pretrained(folder, "cpu", model_config.dtype, A_activation=activation)
         if chosen is None:
