@@ -44,7 +44,7 @@ __device__ __forceinline__ void normalise_rows(const Program& p, unsigned lane, 
 template <class T>
 __device__ __forceinline__ void activate_steps(const Program& p, unsigned lane) {
   static_assert(kMaxDraft <= 32, "a lane for each token");
-  const unsigned token = min(lane, p.tokens - 1);
+  const unsigned token = lane < p.tokens ? lane : 0;
   const auto landed = [&](Input input) { return static_cast<float>(Landed<T>(p, input, 0).elements(0)[token]); };
   const float dt = softplus(landed(kDt) + Landed<T>(p, kDtBias, 0).get());
   const float rate = layer::decay_rate(landed(kAdt), p.softplus_rate, p.least_rate);
