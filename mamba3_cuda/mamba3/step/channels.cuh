@@ -119,9 +119,8 @@ class Channels {
     if (shares_sums && token > 0 && !by_token) __syncthreads();  // sums free
     if (p_.geometry.panels > 1) add_second_panel(raw);
     const unsigned own_token = by_token ? at_.member : token, lines = by_token ? round.count : p_.rank;
-    // No copy follows the only token of the usual instance, so there these need no registers beside the state.
-    const bool still_landed = p_.fills_tiles && p_.round == 1;
-    const Two v = still_landed ? read(kV) : of(v_, own_token), z = still_landed ? read(kZ) : of(z_, own_token);
+    // No copy follows the only token of the usual instance, so there z need not be held beside the state.
+    const Two v = of(v_, own_token), z = p_.fills_tiles && p_.round == 1 ? read(kZ) : of(z_, own_token);
     const float head_skip = Landed<T>(p_, kD, 0).get();
     const Two skip = p_.skip_per_channel ? read(kD) : Two{head_skip, head_skip};
     Two total = {};
