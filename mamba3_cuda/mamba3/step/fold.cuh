@@ -17,7 +17,6 @@ __device__ __forceinline__ void fold_tile(const Program& p, const RingProgram& r
   Tile<T, Stored, kFoldColumns<Stored>> tile;
   tile.fetch(p, at, source);
   const Weights<T> weights(r, history, span, at.thread % 32);
-  const unsigned first_column = at.panel * kFoldColumns<Stored> + tile.first_key(at);
   float decay = weights.decay;
   tile.widen();
 #pragma unroll 1
@@ -32,12 +31,8 @@ __device__ __forceinline__ void fold_tile(const Program& p, const RingProgram& r
       const unsigned age = first_age + (p.rank == 1 ? 2 * at.member : 0);
       float values[4];
       weights.weigh(p, at, age, shares, values);
-      const T* const newer = history.at<T>(span.entry_within(r, age), rank * r.layout.key) + first_column;
-      const T* const older = history.at<T>(span.entry_within(r, age + 1), rank * r.layout.key) + first_column;
-      tile.update(decay, values, [&](unsigned column) {
-        if (!p.fills_tiles && first_column + column >= p.d_state) return float2{};
-        return float2{static_cast<float>(newer[column]), static_cast<float>(older[column])};
-      });
+      const auto keys = [&](unsigned of) { return history.at<T>(span.entry_within(r, of), rank * r.layout.key); };
+      tile.update(p, at, decay, values, keys(age), keys(age + 1));
     }
   }
   tile.store(p, at, destination, 0);

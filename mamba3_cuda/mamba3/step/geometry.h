@@ -85,6 +85,9 @@ struct Geometry {
   constexpr int threads() const { return 32 * panels * panel_warps; }
 };
 
+// From one token's 16-bit queries to the next one's, with as many bytes of padding as the others have.
+constexpr int narrow_columns(int columns, int token_columns) { return columns + 2 * (token_columns - columns); }
+
 // Offsets in shared memory: the sums, the inputs that have no ranks, and a record for each rank. A record holds the
 // rank's operands and its row of each input, so that one stride leads from any of them to the next rank's. What is new
 // for each token has `round` rows. A ring has the keys in its entries, and in their place the queries in 16 bits.
@@ -98,11 +101,14 @@ struct Layout {
   int rank_bytes, bytes;
 
   constexpr Layout(const Shape& s, int tokens, bool with_ring) : round(tokens), has_ring(with_ring) {
-    token_columns = Geometry(s).panels * kTileColumns + (round > 1 ? 4 : 0);
+    const int columns = Geometry(s).panels * kTileColumns;
+    // The padding puts the tokens that are read together in different banks: four of them, or with a ring two.
+    token_columns = columns + (round == 1 ? 0 : has_ring ? 16 : 4);
     bytes = sizeof(Sums);
     place_inputs(s, false);
     keys = bytes;
-    queries = keys + round * (has_ring ? Geometry(s).panels * kTileColumns * 2 : 2 * token_columns * sizeof(float));
+    queries =
+        keys + round * (has_ring ? narrow_columns(columns, token_columns) * 2 : 2 * token_columns * sizeof(float));
     bytes = queries + round * token_columns * sizeof(float);
     place_inputs(s, true);
     // One vector more than whole rows of banks puts four ranks in different banks.

@@ -57,6 +57,20 @@ class History {
     if (r_.is_mirrored) *reinterpret_cast<Value*>(shared + r_.mirror + offset) = value;
   }
 
+  // The usual instances fill a new entry in the mirror alone, and `publish` stores it by whole vectors.
+  template <class Value>
+  __device__ __forceinline__ void stage(const Program& p, unsigned entry, unsigned offset, Value value) const {
+    if (!p.fills_warps) return put(entry, offset, value);
+    *reinterpret_cast<Value*>(shared + r_.mirror + entry * r_.layout.entry + offset) = value;
+  }
+
+  // After a barrier. Their entries are shorter than a vector for each thread.
+  __device__ __forceinline__ void publish(unsigned thread, unsigned entry) const {
+    const unsigned offset = entry * r_.layout.entry + thread * kVectorBytes;
+    if (thread * kVectorBytes >= r_.layout.entry) return;
+    *reinterpret_cast<uint4*>(stored(offset)) = *reinterpret_cast<const uint4*>(shared + r_.mirror + offset);
+  }
+
   // They can be read after ptx::wait_for_copies and a barrier.
   __device__ __forceinline__ void start_copies(const Program& p, Span span) const {
     if (!r_.is_mirrored) return;
@@ -97,15 +111,15 @@ class Weights {
   __device__ __forceinline__ Weights(const RingProgram& r, const History& history, Span span, unsigned age)
       : r_(r), history_(history), span_(span) {
     const unsigned oldest = span.count - 1;
-    const EntryScalars own = *history.at<EntryScalars>(span.entry_within(r, age), r.layout.scalars);
-    float log_decay = __shfl_up_sync(kAllLanes, own.log_decay, 1);
-    float weight = __shfl_up_sync(kAllLanes, own.previous_weight, 1);
+    const EntryScalars scalars = *history.at<EntryScalars>(span.entry_within(r, age), r.layout.scalars);
+    float log_decay = __shfl_up_sync(kAllLanes, scalars.log_decay, 1);
+    float weight = __shfl_up_sync(kAllLanes, scalars.previous_weight, 1);
     if (age == 0) log_decay = weight = 0.f;
-    if (age < oldest) weight += own.own_weight;
+    if (age < oldest) weight += scalars.own_weight;
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) log_decay = ptx::add_lane_below(log_decay, distance);
     const float own_decay = exp(static_cast<Precise<T>>(log_decay));
-    own_ = age <= oldest ? own_decay * weight : 0.f;
+    own = age <= oldest ? own_decay * weight : 0.f;
     decay = __shfl_sync(kAllLanes, own_decay, oldest);
   }
 
@@ -116,7 +130,7 @@ class Weights {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const T* const v = history_.at<T>(span_.entry_within(r_, age + i), r_.layout.values);
-      const float weight = __shfl_sync(kAllLanes, own_, age + i);
+      const float weight = __shfl_sync(kAllLanes, own, age + i);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         values[2 * i + half] = to_operand<T>(static_cast<float>(v[at.row_within(p, half)]) * weight * shares[half]);
@@ -125,12 +139,12 @@ class Weights {
   }
 
   float decay;
+  float own;  // of the entry whose age is the lane
 
  private:
   const RingProgram& r_;
   const History& history_;
   const Span span_;
-  float own_;
 };
 
 }  // namespace mamba3::step

@@ -175,7 +175,8 @@ RingProgram::RingProgram(const StepParams& p, const Device& device)
       mimo_v(p.in.mimo_v),
       positions(slots_of(p.ring.positions, int64_t{kLastPosition} + 1)),
       mirror(Layout(p.shape, device, true).bytes),
-      is_mirrored(static_cast<int>(mirror + layout.entries()) <= shared_bytes_per_sm(device) / 2 - 1024) {}
+      is_mirrored(static_cast<int>(mirror + layout.entries()) <= shared_bytes_per_sm(device) / 2 - 1024),
+      scores(mirror + (is_mirrored ? layout.entries() : 0)) {}
 
 Copies::Copies(const StepParams& p, const Program& program) {
   for (int index = 0; index < kInputCount; ++index) {

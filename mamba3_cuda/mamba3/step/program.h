@@ -42,6 +42,10 @@ struct Slots {
 // The released models' sizes have instances of the kernel to themselves, for one token and for several.
 enum class Instance { kAnySizes, kUsualToken, kUsualDraft };
 
+constexpr Shape usual_shape(int rank) {
+  return {.seqlen = kMaxDraft, .headdim = 64, .d_state = kTileColumns, .rank = rank, .dtype = DType::kBFloat16};
+}
+
 struct Program {
   Program(const StepParams& params, const Device& device);
 
@@ -55,7 +59,7 @@ struct Program {
   unsigned prefetch_distance, prefetch_bytes, prefetch_end;
   unsigned early_blocks;     // those that may start while the grid before is running
   bool fills_tiles = false;  // known at compile time, or false
-  bool fills_warps = false;  // likewise, that every warp has rows
+  bool fills_warps = false;  // likewise, that every warp has rows: the usual instances with a ring
   bool ssm_has_vectors, stores_every_token, skip_per_channel, seed_per_sequence, is_packed;
   Options options;
   float q_eps, k_eps, least_rate;  // see Activations
@@ -80,7 +84,7 @@ struct Program {
   // Changes nothing in a 16-bit program of that instance, but shows the compiler what is in it.
   template <Instance kInstance, bool kHasRing = false>
   constexpr void assume() {
-    fills_tiles = kInstance != Instance::kAnySizes;
+    fills_tiles = kInstance != Instance::kAnySizes, fills_warps = fills_tiles && kHasRing;
     if constexpr (kInstance != Instance::kAnySizes) {
       constexpr Geometry usual(kUsual);
       constexpr Layout layout(kUsual, kInstance == Instance::kUsualToken ? 1 : kMaxRound, kHasRing);
@@ -88,14 +92,13 @@ struct Program {
       headdim = kUsual.headdim, d_state = kUsual.d_state;
       ssm_has_vectors = true, options.keep_ranks = false;
       geometry.panels = usual.panels, geometry.passes = usual.passes;
-      if (kHasRing) geometry.panel_warps = usual.panel_warps, fills_warps = true;
+      if (kHasRing) geometry.panel_warps = usual.panel_warps;
       set_layout(layout);
     }
   }
 
  private:
-  static constexpr Shape kUsual = {
-      .seqlen = kMaxDraft, .headdim = 64, .d_state = kTileColumns, .dtype = DType::kBFloat16};
+  static constexpr Shape kUsual = usual_shape(0);
 
   constexpr void set_layout(const Layout& layout) {
     round = layout.round, keys = layout.keys, queries = layout.queries, rank_bytes = layout.rank_bytes;
@@ -127,6 +130,25 @@ struct RingProgram {
   Slots positions;
   unsigned mirror;   // where shared memory has a copy of the entries,
   bool is_mirrored;  // if it has room
+  unsigned scores;   // where the usual instances have their ScoredEntries, which is the end for the others
+
+  constexpr unsigned shared_bytes(const Program& p, Instance instance) const {
+    const unsigned scored = instance == Instance::kAnySizes ? 0 : p.round * ceil_div(layout.capacity, kScoredEntries);
+    return scores + scored * sizeof(ScoredEntries);
+  }
+
+  // As Program::assume. A kRank of 0 stands for any.
+  template <Instance kInstance, int kRank>
+  constexpr void assume(Program& p) {
+    p.assume<kInstance, true>();
+    if constexpr (kInstance != Instance::kAnySizes) {
+      constexpr RingLayout usual(usual_shape(kRank), 0, 0);
+      is_mirrored = true, layout.key = usual.key, p.rank_groups = 1;
+      if (kRank == 0) return;
+      p.rank = kRank, mirror = p.keys + kRank * p.rank_bytes;
+      layout.values = usual.values, layout.scalars = usual.scalars, layout.entry = usual.entry;
+    }
+  }
 };
 
 struct Copies {

@@ -13,7 +13,8 @@ namespace mamba3::step {
 // places.
 template <class T>
 __device__ __forceinline__ T* narrow_queries_of(const Program& p, unsigned token, unsigned record) {
-  return reinterpret_cast<T*>(shared + p.keys + record) + token * p.geometry.panels * kTileColumns;
+  return reinterpret_cast<T*>(shared + p.keys + record) +
+         token * narrow_columns(p.geometry.panels * kTileColumns, p.token_columns);
 }
 
 // A state of the inputs' own 16 bits is multiplied as it is stored. Any other goes through TF32.

@@ -9,11 +9,12 @@
 // below the position are ever folded, so a draft is rolled back by a smaller position. A flush is a call of no tokens,
 // which folds up to the position itself.
 //
-// Blocks, tiles, rounds, passes and barriers are those of step.cu, with two more barriers:
+// Blocks, tiles, rounds, passes and barriers are those of step.cu, with three more barriers:
 //
 //   barrier      when            what is guarded
 //   fold landed  before a fold   its entries are there, and every thread has read the header
 //   fold over    after a fold    its entries are free for new tokens
+//   scored       each round      the scores and weights that warps share are there (scores.cuh)
 #include "common/launch.h"
 #include "mamba3/step/fold.cuh"
 #include "mamba3/step/prefetch.cuh"
@@ -21,9 +22,8 @@
 #include "mamba3/step/sequence.cuh"
 
 namespace mamba3::step {
-namespace {
 
-struct Arguments {
+struct RingArguments {
   Program program;
   RingProgram ring;
   Copies copies;
@@ -54,14 +54,14 @@ __device__ __forceinline__ void give_up(const Program& p, const Head& head, Slot
 template <class Stored, Instance kInstance>
 constexpr int kBlocksPerSm = sizeof(Stored) == 2 && kInstance == Instance::kUsualToken ? 6 : 4;
 
-template <class T, class Stored, Instance kInstance>
+// The released models' ranks are constants too. A kRank of 0 stands for any.
+template <class T, class Stored, Instance kInstance, int kRank>
 __global__ __maxnreg__((registers_for(kBlocksPerSm<Stored, kInstance>))) void ring_kernel(
-    const __grid_constant__ Arguments arguments) {
+    const __grid_constant__ RingArguments arguments) {
   const Copies& copies = arguments.copies;
   Program p = arguments.program;
   RingProgram r = arguments.ring;
-  p.assume<kInstance, true>();
-  if (kInstance != Instance::kAnySizes) r.is_mirrored = true, r.layout.key = p.d_state * sizeof(T);
+  r.assume<kInstance, kRank>(p);
   const bool is_flush = kInstance == Instance::kAnySizes && p.tokens == 0;
   const unsigned batch = r.heads.quotient(blockIdx.x), head_index = blockIdx.x - batch * p.heads;
   const Head head{batch, head_index, r.group_heads.quotient(head_index)};
@@ -88,20 +88,22 @@ __global__ __maxnreg__((registers_for(kBlocksPerSm<Stored, kInstance>))) void ri
   } else if (!is_flush) {
     history.begin<T>(p, source, head.head);
   }
-  const auto first_phase = [&] {
-    const Column<T> own(p, Place(p.geometry, head, 0));
-    if (!own.has_angle()) return 0.f;
-    return position ? history.phases(kept.newest)[own.pair]
-                    : *p.pool.angle.at<float>(source.index, head.head, own.pair);
+  const auto start_phase_copy = [&] {
+    const unsigned pair = threadIdx.x;
+    if (pair >= p.angles || is_flush) return;
+    const float* const from =
+        position ? history.phases(kept.newest) + pair : p.pool.angle.at<float>(source.index, head.head, pair);
+    ptx::copy_async<sizeof(float)>(Landed<float>(p, kPhase, pair).elements(0), from);
   };
-  const float phase = first_phase();
+  start_phase_copy();
   // The last two warps, which have no angles to turn, keep the memory busy with a later sequence.
-  if (threadIdx.x + 64 >= block_threads(p) && later_batch != batch) {
+  if (__shfl_sync(kAllLanes, threadIdx.x, 0) + 64 >= block_threads(p) && later_batch != batch) {
     const Slot later{__shfl_sync(kAllLanes, later_slot.get(p.slots, later_batch).index, 0)};
     const unsigned its_position = __shfl_sync(kAllLanes, later_position.get(r.positions, later_batch).index, 0);
     if (threadIdx.x + 64 == block_threads(p)) prefetch_ring(p, r, later, head.head, its_position);
     if (threadIdx.x + 32 == block_threads(p)) prefetch_head<Stored>(p, later, head.head);
   }
+  header = {__shfl_sync(kAllLanes, header.folded, 0), __shfl_sync(kAllLanes, header.end, 0)};
   if (position > header.end || header.folded > due || position - header.folded >= r.layout.capacity) {
     return give_up<T>(p, head, source);
   }
@@ -122,40 +124,48 @@ __global__ __maxnreg__((registers_for(kBlocksPerSm<Stored, kInstance>))) void ri
 
 #pragma unroll 1
   for (Pass pass = Pass::first(p);;) {
-    run_ring_pass<T, Stored>(p, r, copies, head, pass, source, history, kept, phase, {due, position + p.tokens});
+    run_ring_pass<T, Stored>(p, r, copies, head, pass, source, history, kept, {due, position + p.tokens});
     if (!pass.advance(p)) return;
     __syncthreads();  // pass over
     start_copies(p, copies, head, Round(p, 0), [] { return Slot{}; });
+    start_phase_copy();
   }
+}
+
+template <class T, class Stored, Instance kInstance>
+static const void* kernel_for(int rank) {
+  return reinterpret_cast<const void*>(rank == 1   ? ring_kernel<T, Stored, kInstance, 1>
+                                       : rank == 4 ? ring_kernel<T, Stored, kInstance, 4>
+                                                   : ring_kernel<T, Stored, kInstance, 0>);
 }
 
 template <class T, class Stored>
-const void* kernel_for(Instance instance) {
+static const void* kernel_for(Instance instance, int rank) {
   if constexpr (std::is_same_v<T, bf16> && !std::is_same_v<Stored, f16>) {
-    if (instance == Instance::kUsualToken) return (const void*)ring_kernel<T, Stored, Instance::kUsualToken>;
-    if (instance == Instance::kUsualDraft) return (const void*)ring_kernel<T, Stored, Instance::kUsualDraft>;
+    if (instance == Instance::kUsualToken) return kernel_for<T, Stored, Instance::kUsualToken>(rank);
+    if (instance == Instance::kUsualDraft) return kernel_for<T, Stored, Instance::kUsualDraft>(rank);
   }
-  return (const void*)ring_kernel<T, Stored, Instance::kAnySizes>;
+  return reinterpret_cast<const void*>(ring_kernel<T, Stored, Instance::kAnySizes, 0>);
 }
-
-}  // namespace
 
 cudaError_t launch_ring_step(const StepParams& params, const Device& device, cudaStream_t stream) {
   const Shape& s = params.shape;
   const Program program(params, device);
   const RingProgram ring(params, device);
-  const Instance instance = ring.is_mirrored ? program.instance() : Instance::kAnySizes;
+  const Element stored = params.pool.ssm.element;
+  const bool may_be_usual =
+      s.dtype == DType::kBFloat16 && stored != Element::kFloat16 && ring.is_mirrored && program.rank_groups == 1;
+  const Instance instance = may_be_usual ? program.instance() : Instance::kAnySizes;
   const void* const kernel = with_type(s.dtype, [&]<DType kDType>() {
-    const Element stored = params.pool.ssm.element;
-    return stored == Element::kFloat32    ? kernel_for<TypeOf<kDType>, float>(instance)
-           : stored == Element::kBFloat16 ? kernel_for<TypeOf<kDType>, bf16>(instance)
-                                          : kernel_for<TypeOf<kDType>, f16>(instance);
+    return stored == Element::kFloat32    ? kernel_for<TypeOf<kDType>, float>(instance, s.rank)
+           : stored == Element::kBFloat16 ? kernel_for<TypeOf<kDType>, bf16>(instance, s.rank)
+                                          : kernel_for<TypeOf<kDType>, f16>(instance, s.rank);
   });
   const Grid grid{.blocks = s.batch * s.heads,
                   .threads = program.geometry.threads(),
-                  .shared_bytes = static_cast<int>(ring.mirror + (ring.is_mirrored ? ring.layout.entries() : 0)),
+                  .shared_bytes = static_cast<int>(ring.shared_bytes(program, instance)),
                   .starts_early = device.major >= 9};
-  return launch(kernel, grid, Arguments{program, ring, Copies(params, program)}, stream);
+  return launch(kernel, grid, RingArguments{program, ring, Copies(params, program)}, stream);
 }
 
 }  // namespace mamba3::step

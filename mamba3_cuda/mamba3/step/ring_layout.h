@@ -25,6 +25,18 @@ struct alignas(kVectorBytes) EntryScalars {
   float unused;
 };
 
+constexpr unsigned kScoredEntries = 8;  // the depth of a product
+
+// In shared memory: what a token takes from so many entries.
+struct alignas(kVectorBytes) ScoredEntries {
+  struct alignas(8) Weighted {
+    float weight;
+    unsigned entry;  // its offset in shared memory
+  } values[kScoredEntries];
+  float scores[kGroupRanks / 2][32][2];  // right operands, whose columns are four queries by two ranks of keys
+  float decay;                           // of the State; only the newest entries have it
+};
+
 // In bytes.
 struct RingLayout {
   static constexpr unsigned kLine = 64;  // what the memory moves at once

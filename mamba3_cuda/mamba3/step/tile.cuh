@@ -63,29 +63,29 @@ class Tile {
     }
   }
 
-  // The first column, within its panel, of which a thread gives `update` the keys.
-  static __device__ __forceinline__ unsigned first_key(const Place& at) { return at.quad / 2 * kVector + at.quad % 2; }
-
-  // With a token's operands.
+  // h = decay h + values keys', with a token's operands.
   __device__ __forceinline__ void update(const Program& p, const Place& at, float decay, const float (&values)[4],
                                          unsigned token, unsigned record) {
-    const float2* keys = keys_of(p, token, record) + at.panel * kTileColumns + key_position<Stored>(first_key(at));
-    update(decay, values, [&](unsigned column) { return keys[key_position<Stored>(column)]; });
+    const float2* keys =
+        keys_of(p, token, record) + at.panel * kTileColumns + key_position<Stored>(at.quad / 2 * kVector + at.quad % 2);
+#pragma unroll
+    for (int i = 0; i < kRow; i += 2) update_two(i, i + 1, decay, values, keys[key_position<Stored>(column_of(i))]);
   }
 
-  // h = decay h + values keys'. `keys_at` gives the thread's two keys, so many columns after its first. The sum is not
-  // left to mma, whose truncation would build up over a long memory.
-  template <class Keys>
-  __device__ __forceinline__ void update(float decay, const float (&values)[4], Keys keys_at) {
+  // The same with two rows of keys as a ring has them. A quad reads whole vectors of them, whose padding reaches only
+  // columns that are never stored.
+  __device__ __forceinline__ void update(const Program& p, const Place& at, float decay, const float (&values)[4],
+                                         const T* first_keys, const T* second_keys) {
 #pragma unroll
-    for (int i = 0; i < kRow; i += 2) {
-      float product[4] = {};
-      multiply_add<T>(product, values, keys_at(column_of(i)));
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        float& h = h_[j / 2 * kRow + i + j % 2];
-        h = fmaf(h, decay, product[j]);
+    for (int i = 0; i < kRow; i += 2 * kVector) {
+      const unsigned column = at.panel * kColumns + column_of(i) + (at.quad % 2 * 4 + at.quad / 2) * kVector;
+      Keys first = {}, second = {};
+      if (p.fills_tiles || column < p.d_state) {
+        first = *reinterpret_cast<const Keys*>(first_keys + column);
+        second = *reinterpret_cast<const Keys*>(second_keys + column);
       }
+#pragma unroll
+      for (int j = 0; j < kVector; ++j) update_two(i + j, i + kVector + j, decay, values, {first[j], second[j]});
     }
   }
 
@@ -132,6 +132,31 @@ class Tile {
   struct alignas(kVectorBytes) Elements {
     Stored all[kRow];
   };
+
+  // Of the columns of one vector.
+  struct alignas(sizeof(T) * kVector < kVectorBytes ? sizeof(T) * kVector : kVectorBytes) Keys {
+    uint32_t words[kVector * sizeof(T) / 4];
+
+    __device__ __forceinline__ float operator[](int i) const {
+      if constexpr (sizeof(T) == 4) {
+        return __uint_as_float(words[i]);
+      } else {
+        return i % 2 ? unpack<T>(words[i / 2]).y : unpack<T>(words[i / 2]).x;
+      }
+    }
+  };
+
+  // Of two elements in each row, whose keys quad 2 `member` and the next give. The sum is not left to mma, whose
+  // truncation would build up over a long memory.
+  __device__ __forceinline__ void update_two(int even, int odd, float decay, const float (&values)[4], float2 keys) {
+    float product[4] = {};
+    multiply_add<T>(product, values, keys);
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      float& h = h_[j / 2 * kRow + (j % 2 ? odd : even)];
+      h = fmaf(h, decay, product[j]);
+    }
+  }
 
   static __device__ __forceinline__ unsigned first_column(const Place& at) {
     return at.panel * kColumns + at.member * kVector;
