@@ -46,13 +46,12 @@ __device__ bool is_in_sequence(const BackwardContext& p, int64_t token) {
   return !p.shape.packed || (token >= sequences.bound(0) && token < sequences.bound(p.shape.sequences));
 }
 
+__device__ float4 plus(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+
 __device__ float4 sum_fours(const float* first, int64_t count, int64_t stride) {
   float4 sum = {};
 #pragma unroll 8
-  for (int64_t i = 0; i < count; ++i) {
-    const float4 x = *reinterpret_cast<const float4*>(first + i * stride);
-    sum = {sum.x + x.x, sum.y + x.y, sum.z + x.z, sum.w + x.w};
-  }
+  for (int64_t i = 0; i < count; ++i) sum = plus(sum, *reinterpret_cast<const float4*>(first + i * stride));
   return sum;
 }
 
@@ -160,8 +159,22 @@ __device__ void close_keys(const BackwardContext& p, int64_t index) {
   const int64_t group = group_row - row * shape.groups;
   const int count = !shape.packed || is_in_sequence(p, row / shape.rank) ? group_parts : 0;
   const float* from = p.buffers.key_sums + group * group_parts * 2 * side_floats + row * N + column;
-  const float4 dq = sum_columns(from, count, 2 * side_floats, shape.d_state - column);
-  const float4 dk = sum_columns(from + side_floats, count, 2 * side_floats, shape.d_state - column);
+  float4 dq = {}, dk = {};
+  if (const int columns = shape.d_state - column; columns < 4) {
+    dq = sum_columns(from, count, 2 * side_floats, columns);
+    dk = sum_columns(from + side_floats, count, 2 * side_floats, columns);
+  } else {
+    // There are seldom more than two parts, and one load at a time would leave DRAM half idle.
+#pragma unroll 2
+    for (int part = 0; part < count; part += 2, from += 4 * side_floats) {
+      float4 x[4] = {};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (part + i / 2 < count) x[i] = *reinterpret_cast<const float4*>(from + i * side_floats);
+      }
+      dq = plus(plus(dq, x[0]), x[2]), dk = plus(plus(dk, x[1]), x[3]);
+    }
+  }
   write_four(dq, p.gradients.q, group_row, column, shape.d_state);
   write_four(dk, p.gradients.k, group_row, column, shape.d_state);
 }
