@@ -142,17 +142,6 @@ __device__ __forceinline__ void load_bytes(uint32_t to, const void* from, int by
                : "memory");
 }
 
-// The same for bytes that nobody will read again, which L2 then gives up first.
-__device__ __forceinline__ void load_bytes_once(uint32_t to, const void* from, int bytes, Barrier& barrier) {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
-          "r"(to),
-      "l"(from), "r"(bytes), "r"(shared_address(&barrier)), "l"(policy)
-      : "memory");
-}
-
 // The inverse of load_matrices.
 template <bool kTranspose>
 __device__ __forceinline__ void store_matrices(uint32_t address, const uint32_t* from) {

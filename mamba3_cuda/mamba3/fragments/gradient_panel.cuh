@@ -78,13 +78,17 @@ class PanelGradient {
     const bool cancels = head.times.has(head.times.kCancels), has_unit = head.times.has(head.times.kHasUnit);
     const bool ends_sequence = p_.dfinal.k && head.work.slice == 0 && head.work.remaining <= C::kTokens;
 
-    float own_dots[C::kOwn] = {};
+    OwnDots own_dots{};
     if constexpr (!Scores::kHasSweepsKeys) {
-      if (__builtin_expect(cancels, false)) find_own_dots(scores, q, k, own_dots);
+      if (__builtin_expect(cancels, false)) own_dots = find_own_dots(head, scores, q, k);
     }
 
     // dK' / unit = dS' V' to_end + Q' scores
-    scale(dk, TokenFactors<R>(head.times.scalars.to_end, at_));
+    keep_in_place(p_, [&] {
+      const TokenFactors<R> to_end(head.times.scalars.to_end, at_);
+#pragma unroll
+      for (int i = 0; i < 32; ++i) dk[i] *= to_end[i];
+    });
     scores.start_state(dq);
     scores.start_keys(dk, q);
     scores.template finish<1>(dq);
@@ -95,9 +99,7 @@ class PanelGradient {
 
     float dots[C::kOwn];
     contract</*kAddsToCrosses=*/false>(k, dk, dots, crosses);
-    reduce_scatter<C::kOwn>(dots, at_.lane);
-    dots[0] -= own_dots[0], dots[1] -= own_dots[1];
-    store_column_sums(sums.dots[kKeySide][at_.warp], dots, at_);
+    write_dots(sums, kKeySide, dots, own_dots);
     if (__builtin_expect(has_unit | ends_sequence, false)) {
       if (has_unit) give_unit_back(TokenFactors<R>(head.times.unit, at_), k, dk, crosses);
       if (ends_sequence) add_final_key(head, dk);
@@ -110,7 +112,7 @@ class PanelGradient {
     keep_in_place(p_, [&] { add_to_sums(dk, sums_[kKeySide], dbias[kKeySide]); });
     scores.template finish<0>(dq);
     contract</*kAddsToCrosses=*/true>(q, dq, dots, crosses);
-    write_column_sums(sums.dots[kQuerySide][at_.warp], dots, at_);
+    write_dots(sums, kQuerySide, dots, own_dots);
     if (is_turned_) turn_back(dq, turns());
     add_to_sums(dq, sums_[kQuerySide], dbias[kQuerySide]);
 
@@ -181,11 +183,25 @@ class PanelGradient {
     });
   }
 
-  // What a token's own scores add to K . dK, summed over the warp's rows. Dividing by a w that has cancelled would
-  // magnify any difference between this Q . K and the one that was recorded.
+  // What a token's own scores add to Q . dQ and to K . dK / unit, by Side and as reduce_scatter deals them out.
+  struct OwnDots {
+    float of[2][C::kOwn == 16 ? 2 : 1];
+  };
+
+  __device__ __forceinline__ void write_dots(PanelSums<R>& sums, Side side, float (&dots)[C::kOwn],
+                                             const OwnDots& own) const {
+    reduce_scatter<C::kOwn>(dots, at_.lane);
+#pragma unroll
+    for (int i = 0; i < std::size(own.of[0]); ++i) dots[i] -= own.of[side][i];
+    store_column_sums(sums.dots[side][at_.warp], dots, at_);
+  }
+
+  // Dividing by a w that has cancelled would magnify any difference between this Q . K and the one that was recorded.
+  // So these are then taken off here, and from both sides, since the decay's gradient needs their difference.
   template <class Scores>
-  __device__ __forceinline__ void find_own_dots(const Scores& scores, const Fragments& q, const Fragments& k,
-                                                float (&dots)[C::kOwn]) const {
+  __device__ __forceinline__ OwnDots find_own_dots(const Head<R>& head, const Scores& scores, const Fragments& q,
+                                                   const Fragments& k) const {
+    float dots[C::kOwn] = {};
     using ScoreMask = Mask<R, RowsAre::kQueries>;
     const uint32_t same_token = at_.c == at_.g / 2 ? 0xffffu << 16 * (at_.g % 2) : 0;
 #pragma unroll
@@ -203,6 +219,12 @@ class PanelGradient {
       for (int i = 8 * block; i < 8 * block + 8; ++i) dots[C::own(i)] += own_part[i % 8] * element_again(k, i);
     }
     reduce_scatter<C::kOwn>(dots, at_.lane);
+    OwnDots own;
+#pragma unroll
+    for (int i = 0; i < std::size(own.of[0]); ++i) {
+      own.of[kKeySide][i] = dots[i], own.of[kQuerySide][i] = dots[i] * head.times.unit[summed_token<C::kOwn>(at_) + i];
+    }
+    return own;
   }
 
   __device__ __forceinline__ void give_unit_back(const TokenFactors<R>& unit, Fragments& k, Accumulator& dk,

@@ -31,13 +31,14 @@ __device__ __forceinline__ void take_unit(float& w, float& gamma, int token, int
 //   dadt_t = entering - sum over earlier tokens of (Q . dQ - K . dK)
 //   dw_t   = (K . dK - gamma own)_t / w_t                  dgamma_t = dw_t + own_t,  drest_t+1 = dw_t
 //
-// The first warps do this, a lane to a token.
+// The first two warps do this, a lane to a token. If one has lanes enough, the second takes dw.
 template <int R, int kPanels>
 __device__ __forceinline__ void write_step_gradients(const BackwardContext& p, const Head<R>& head,
                                                      const PanelSums<R> (&sums)[kPanels], const PhaseSums<R>& dsteps,
                                                      const Place& at) {
   constexpr int kTokens = Columns<R>::kTokens;
-  if (32 * at.warp >= kTokens) return;
+  constexpr bool kSharesTokens = kTokens > 32;
+  if (at.warp >= 2) return;
   const GradientWork& work = head.work;
   const HeadScalars<R>& times = head.times;
   const auto of_warps = [](const float (&parts)[kWarps][kTokens], int token) {
@@ -46,22 +47,31 @@ __device__ __forceinline__ void write_step_gradients(const BackwardContext& p, c
   const auto of_panels = [&](auto part) {
     return kPanels == 1 ? part(sums[0]) : part(sums[0]) + part(sums[kPanels - 1]);
   };
-  float entering = of_panels([&](const PanelSums<R>& of) { return of.entering[at.lane]; });
+  const auto dot = [&](Side side, int token) {
+    return of_panels([&](const PanelSums<R>& of) { return of_warps(of.dots[side], token); });
+  };
+  const int token = at.thread % kTokens;
+  const bool exists = static_cast<int>(kSharesTokens ? at.thread : at.lane) < min(kTokens, work.remaining);
+  float* to = work.token_sums[head.step] + token * kTokenGradients;
 
-  // The second warp first takes off all that ends among the tokens of the first.
-  float key_dot, ending = 0;
-  int token = at.lane % kTokens;
+  float key_dot;
+  if (kSharesTokens || at.warp == 0) {
+    float entering = of_panels([&](const PanelSums<R>& of) { return of.entering[at.lane]; }), ending = 0;
+    // The second warp first takes off all that ends among the tokens of the first.
 #pragma unroll 1
-  for (int warp = 0;; ++warp, token += 32) {
-    entering -= ending;
-    key_dot = of_panels([&](const PanelSums<R>& of) { return of_warps(of.dots[kKeySide], token); });
-    const float query_dot = of_panels([&](const PanelSums<R>& of) { return of_warps(of.dots[kQuerySide], token); });
-    ending = fmaf(-times.unit[token], key_dot, query_dot);
-    if (kTokens <= 32 || warp == at.warp) break;
+    for (int warp = 0, one = at.lane % kTokens;; ++warp, one += 32) {
+      entering -= ending;
+      key_dot = dot(kKeySide, one);
+      ending = fmaf(-times.unit[one], key_dot, dot(kQuerySide, one));
+      if (!kSharesTokens || warp == at.warp) break;
+    }
+    const float ended = __shfl_up_sync(kAllLanes, prefix_sum(ending), 1);
+    ptx::store_global_if(exists, to + kOfAdt, warp_sum(entering) - (at.lane == 0 ? 0 : ended));
+    if (!kSharesTokens) return;
+  } else {
+    key_dot = dot(kKeySide, token);
   }
-  const float ended = __shfl_up_sync(kAllLanes, prefix_sum(ending), 1);
-  const float dadt = warp_sum(entering) - (at.lane == 0 ? 0 : ended);
-  if (static_cast<int>(at.thread) >= min(kTokens, work.remaining)) return;
+  if (!exists) return;
 
   float own = 0, own_scores = 0;
   if (work.has_own_products) {
@@ -72,8 +82,7 @@ __device__ __forceinline__ void write_step_gradients(const BackwardContext& p, c
   const float dw = __fdividef(key_dot - own_scores, times.scalars.w[token]);
   const float dstep = work.is_turned ? of_warps(dsteps, token) : 0;
   const bool has_next = token + 1 < work.remaining, starts_sequence = token == 0 && work.starts_sequence;
-  float* to = work.token_sums[head.step] + token * kTokenGradients;
-  to[kOfAdt] = dadt, to[kOfGamma] = dw + own, to[kOfPhaseStep] = dstep;
+  to[kOfGamma] = dw + own, to[kOfPhaseStep] = dstep;
   if (has_next) to[kTokenGradients + kOfRest] = dw;
   if (starts_sequence) [[unlikely]] {
     to[kOfRest] = p.buffers.first_rest && work.layer == 0 ? p.buffers.first_rest[work.state(p.shape, head.step)] : 0;

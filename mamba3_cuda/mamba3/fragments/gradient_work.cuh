@@ -107,13 +107,19 @@ struct Head {
   const HeadScalars<R>& times;
 };
 
-// Stores what reduce_scatter has left in x.
+// The token of the first sum that reduce_scatter leaves a thread. With 16 tokens to a thread, it has the next one's
+// too.
+template <int kOwn>
+__device__ __forceinline__ int summed_token(const Place& at) {
+  return kOwn == 16 ? 2 * at.lane : token_of(at.g * kOwn / 8, at.c);
+}
+
 template <int kOwn>
 __device__ __forceinline__ void store_column_sums(float* by_token, const float (&x)[kOwn], const Place& at) {
   if constexpr (kOwn == 16) {
-    store_pair(by_token + 2 * at.lane, x[0], x[1]);
+    store_pair(by_token + summed_token<kOwn>(at), x[0], x[1]);
   } else if (at.g * kOwn % 8 == 0) {
-    by_token[token_of(at.g * kOwn / 8, at.c)] = x[0];
+    by_token[summed_token<kOwn>(at)] = x[0];
   }
 }
 

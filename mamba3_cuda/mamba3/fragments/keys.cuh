@@ -126,8 +126,19 @@ __device__ __forceinline__ Fragment sorting_matrix(const Options& options, const
 // In place of the Phases of a panel without angles.
 struct Unturned {};
 
-// Makes a warp's 16 rows of Q' and K' from what KeyCopier left. One product with the sorting matrix transposes a block,
-// sorts it, widens it and adds the bias, in place of sixteen other instructions.
+// Makes a block of a warp's 16 rows of Q' or K', not yet turned, from what KeyCopier left. One product with the sorting
+// matrix transposes it, sorts it, widens it and adds the bias, in place of sixteen other instructions.
+template <class T, int R>
+__device__ __forceinline__ void widen_keys(float* x, const KeyTile& raw, int block, const KeyLayout& layout,
+                                           Fragment sorting, const RowFactors<R>& bias, const Place& at) {
+  // Adding zero makes a copy that ptxas keeps in a register of its own. It would otherwise copy all four for each
+  // product.
+#pragma unroll
+  for (int k = 0; k < 8; ++k) x[k] = k % 2 ? __fadd_rn(bias[8 * block + k], 0) : bias[8 * block + k];
+  multiply<T>(x, 0, sorting, layout.as_copied(raw, at.warp, block));
+}
+
+// Makes a warp's 16 rows of Q' and K'.
 template <class T, int R, class Turns>
 __device__ __forceinline__ void make_keys(Fragments (&keys)[2], const KeyTile (&raw)[2], const KeyLayout& layout,
                                           Fragment sorting, const RowTable<R> (&biases)[2], const Turns& phases,
@@ -137,12 +148,8 @@ __device__ __forceinline__ void make_keys(Fragments (&keys)[2], const KeyTile (&
   for (int block = 0; block < kBlocks; ++block) {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      // Adding zero makes a copy that ptxas keeps in a register of its own. It would otherwise copy all four for each
-      // product.
       float x[8];
-#pragma unroll
-      for (int k = 0; k < 8; ++k) x[k] = k % 2 ? __fadd_rn(bias[side][8 * block + k], 0) : bias[side][8 * block + k];
-      multiply<T>(x, 0, sorting, layout.as_copied(raw[side], at.warp, block));
+      widen_keys<T>(x, raw[side], block, layout, sorting, bias[side], at);
       if constexpr (!std::is_same_v<Turns, Unturned>) {
 #pragma unroll
         for (int k = 0; k < 8; k += 4) {

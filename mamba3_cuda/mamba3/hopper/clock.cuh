@@ -43,9 +43,7 @@ class Walker {
         step_(step << shift_) {}
 
   __device__ __forceinline__ void advance() { place_ += step_; }
-  __device__ __forceinline__ void move_to(const void* data, int64_t offset) {
-    place_ = static_cast<const char*>(data) + (offset << shift_);
-  }
+  __device__ __forceinline__ void move_by(int64_t elements) { place_ += elements << shift_; }
   __device__ __forceinline__ bool wide() const { return shift_ == 2; }
   __device__ __forceinline__ const char* place(int steps_back) const { return place_ - steps_back * step_; }
 
@@ -102,12 +100,10 @@ class Clock {
 
   __device__ __forceinline__ void advance() { adt_.advance(), dt_.advance(), trap_.advance(), angles_.advance(); }
 
-  __device__ __forceinline__ void move_to(const Stretch& next) {
-    const auto move = [&](Walker& walker, const View<3>& view) {
-      walker.move_to(view.data, view.offset(next.row, next.head, next.token + own_token_));
-    };
+  __device__ __forceinline__ void move_by(int rows, int tokens) {
+    const auto move = [&](Walker& walker, const View<3>& view) { walker.move_by(view.offset(rows, 0, tokens)); };
     move(adt_, in_.adt), move(dt_, in_.dt), move(trap_, in_.trap);
-    angles_.move_to(in_.angles.data, in_.angles.offset(next.row, next.token + kOwn * at_.warp, next.head, at_.lane));
+    angles_.move_by(in_.angles.offset(rows, tokens));
   }
 
   // The fetches only start the loads, which the next `begin_tile` or `rates` will use. Past the end of the

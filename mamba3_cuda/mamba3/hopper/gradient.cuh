@@ -7,15 +7,17 @@
 //                 goes to another block.
 //   tokens        loads; cos and sin; V; scores; the gradients of the scalars and the angles
 //
-// They meet at these barriers. Each of the first three is a Ring, with a phase for each turn.
+// They meet at these barriers. Each of the first five is a Ring, with a phase for each turn.
 //
 //   barrier        who arrives   who waits  what is guarded
-//   loaded         the copies    tokens     the turn's v and every Part have arrived
-//   scores_ready   tokens        panels     V, `heads`, the turns and `scores` are made; passes on `loaded`;
+//   loaded         the copies    tokens     the turn's v and every Part but the states have arrived
+//   states_loaded  the copies    tokens     `states` have arrived
+//   scores_ready   tokens        panels     V, `heads`, the turns and `scores` are made; passes on those two;
 //                                           `sums` of two turns before have been read
-//   states_read    panels        tokens     the turn's `states` are free, and what the turn before had loaded;
-//                                           `sums` and the crosses of the turn before are made
-//   kTokenBarrier  tokens        tokens     V and the units; and later, `dsteps`
+//   states_read    panels        tokens     the turn's `states` are free
+//   panels_done    panels        tokens     `sums` and the crosses are made; the turn's other buffers are free
+//   kTokenBarrier  tokens        tokens     V and the units are made; and later, `dsteps` are, and the token role has
+//                                           read its own Parts
 //   a panel's      that panel    it         `raw_keys` are free; and later, they hold the next tile's
 //   the block's    all           all        what is of the block, and the rings are initialised
 #pragma once
@@ -66,9 +68,10 @@ __global__ void __launch_bounds__(kGradientThreads, 1) gradient_kernel(const __g
   if (threadIdx.x < 32) find_works(p, shared);
   if (threadIdx.x == 32) {
     ptx::prefetch_map(p.v_map);
-    shared.loaded.init_for_copies(1);
+    shared.loaded.init_for_copies(1), shared.states_loaded.init_for_copies(1);
     shared.scores_ready.init_for_warps(kGroupWarps);
     shared.states_read.init_for_warps(panels * kGroupWarps);
+    shared.panels_done.init_for_warps(panels * kGroupWarps);
     ptx::fence_barrier_init();
   }
   if (threadIdx.x == 96) find_destinations(p, shared);
@@ -78,10 +81,10 @@ __global__ void __launch_bounds__(kGradientThreads, 1) gradient_kernel(const __g
     reinterpret_cast<float4*>(shared.sums)[i] = {};
   }
   __syncthreads();
-  ptx::follow_earlier_grids();
 
   if (role == 2) {
     ptx::set_registers<Registers::kLaunched, Registers::kTokens>();
+    ptx::follow_earlier_grids();  // the panels need the sweeps only by way of this role
     TokenRole<T, R>(p, shared, {}).run();
   } else {
     ptx::set_registers<Registers::kLaunched, Registers::kPanel>();

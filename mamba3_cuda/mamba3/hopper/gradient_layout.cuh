@@ -113,7 +113,8 @@ struct Memory {
   BlockTile<kRows> dy[kStages];
   BlockTile<kMostPanels * kColumns> states[2][2];  // S and dS. With one panel, the rows are half as long.
   StrandWeights<R> weights[kStages];
-  alignas(16) float own_products[2][R][kRows], phases[2][kBlockAngles];
+  alignas(16) OwnProducts<R> own_products[2][kRows / 2];
+  alignas(16) float phases[2][kBlockAngles];
   HeadScalars<R> heads[4];
   fragments::PanelSums<R> sums[2][kMostPanels];
   Angles angles[2];
@@ -131,8 +132,7 @@ struct Memory {
   int tiles;
 
   // gradient.cuh has their table.
-  Ring<4> loaded;
-  Ring<2> scores_ready, states_read;
+  Ring<2> loaded, states_loaded, scores_ready, states_read, panels_done;
 };
 
 }  // namespace mamba3::hopper::gradient

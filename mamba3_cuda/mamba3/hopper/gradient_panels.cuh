@@ -123,6 +123,29 @@ __device__ __forceinline__ fragments::Edge contract_states(const Fragments (&sta
   return fragments::Edge::of_states(block, decay, at);
 }
 
+// As fragments::make_keys, but with one code for both panels, and so with a branch around the turning.
+template <class T, int R, class ReadTurns>
+__device__ __forceinline__ void make_keys(Fragments (&keys)[2], const fragments::KeyTile (&raw)[2],
+                                          const fragments::KeyLayout& layout, Fragment sorting,
+                                          const fragments::RowTable<R> (&biases)[2], bool is_turned,
+                                          ReadTurns read_turns, const Place& at) {
+  const fragments::RowFactors<R> bias[2] = {biases[kQuerySide].own(at), biases[kKeySide].own(at)};
+  Accumulator sides[2];
+#pragma unroll
+  for (int i = 0; i < 2 * kBlocks; ++i) {
+    fragments::widen_keys<T>(sides[i % 2] + i / 2 * 8, raw[i % 2], i / 2, layout, sorting, bias[i % 2], at);
+  }
+  if (is_turned) {
+    const Turns<R> turns = read_turns();
+#pragma unroll
+    for (Accumulator& x : sides) {
+      fragments::for_each_pair([&](int low, int high) { rotate(x[low], x[high], turns[low]); });
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < 2 * kBlocks; ++i) keys[i % 2][i / 2] = Fragment::of<T>(sides[i % 2] + i / 2 * 8);
+}
+
 // `index` is the panel's place among those of the block. Both panels run this very code, or the roles would overflow
 // the instruction cache, and take a third longer on an H100.
 template <class T, int R>
@@ -153,8 +176,7 @@ __device__ __forceinline__ void panel_role(const GradientParams& p, Memory<R>& s
       auto& angles = shared.angles[turn % 2];
       const auto read_turns = [&] {
         Turns<R> turns;
-        for (float& pair : turns.pairs) pair = __uint_as_float(pack<f16>(1, 0));
-        if (is_turned) angles.turns_then_crosses.get(turns.pairs, at);
+        angles.turns_then_crosses.get(turns.pairs, at);
         return turns;
       };
       shared.scores_ready.wait(turn);
@@ -163,11 +185,9 @@ __device__ __forceinline__ void panel_role(const GradientParams& p, Memory<R>& s
       shared.states_read[turn].arrive_warp();
       // These come first, because mma.sync would queue behind the products.
       fragments::Edge edge = contract_states<T>(states, head.times.scalars.decay(), at);
-      const auto& biases = shared.weights[stage].biases[own_panel];
-      fragments::keep_in_place(p, [&] {
-        fragments::make_keys<T>(keys, raw_keys, layout, shared.sorting[at.lane], biases, read_turns(), at);
-      });
-      edge.dot = __uint_as_float(kept(__float_as_uint(edge.dot)));
+      make_keys<T>(keys, raw_keys, layout, shared.sorting[at.lane], shared.weights[stage].biases[own_panel], is_turned,
+                   read_turns, at);
+      edge.dot = __uint_as_float(kept(__float_as_uint(edge.dot)));  // or it is made later, and holds the states
 
       // dk = dS' V'
       Accumulator dx[2];
@@ -182,13 +202,12 @@ __device__ __forceinline__ void panel_role(const GradientParams& p, Memory<R>& s
       const float turning =
           panel.add_head(head, scores, keys, read_turns, dx, edge, shared.sums[turn % 2][index], crosses);
       if (is_turned) angles.turns_then_crosses.put(crosses, at), angles.turning[at.thread] = turning;
-      __syncwarp();
+      shared.panels_done[turn].arrive_warp_if(true);
     } while (++turn, ++step < heads);
 
     // The next tile's q and k are under way while this one's sums go out.
     sync();
     if (tile + 1 < tiles) fragments::fill_keys<R>(raw_keys, p, shared.works[tile + 1], own_panel, {});
-    if (tile + 1 == tiles) shared.states_read[turn].arrive_warp();
     panel.close(shared.works[tile]);
   }
 }

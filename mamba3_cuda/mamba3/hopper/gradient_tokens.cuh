@@ -24,9 +24,15 @@ class TokenRole {
     for (int turn = -2; turn <= turns; ++turn) {
       if (turn >= 0 && turn < turns) prepare(turn, prepared);
       if (turn == turns) sync();  // in place of the one in `prepare`
-      if (turn >= 0) shared_.states_read.wait(turn);
-      if (turn + 2 < turns && at_.warp == kLoadingWarp) load(turn + 2, loaded);
-      if (turn >= 1) finish(turn - 1, finished);
+      if (turn >= 1) shared_.panels_done.wait(turn - 1);
+      if (turn >= 1 && is_turned_) add_angles(turn - 1, finished);
+      sync();
+      if (at_.warp >= kLoadingWarp) {
+        if (turn + 2 < turns) load(turn + 2, loaded);
+      } else if (turn >= 1) {
+        write_step_gradients(p_, head_of(turn - 1, finished), shared_.sums[(turn - 1u) % 2], shared_.dsteps, at_);
+      }
+      __syncwarp();
       finished = prepared, prepared = waiting, waiting = loaded, loaded = after(loaded);
     }
   }
@@ -34,8 +40,9 @@ class TokenRole {
  private:
   using C = fragments::Columns<R>;
   static constexpr int kTokens = Memory<R>::kTokens, kStages = Memory<R>::kStages;
-  // The first warps write the gradients of the scalars, and the last ones have most of the mask.
-  static constexpr int kLoadingWarp = 2, kFirstUnitWarp = kTokens > 32 ? 2 : 3;
+  // A warp takes ten cycles for an instruction here, so jobs for one warp go to different ones: the first write the
+  // gradients of the scalars while the last load.
+  static constexpr int kLoadingWarp = 2, kStatesWarp = 3, kFirstUnitWarp = kTokens > 32 ? 2 : 3;
 
   // What a turn is about.
   struct Task {
@@ -62,24 +69,26 @@ class TokenRole {
 
   __device__ __forceinline__ void sync() const { ptx::sync_threads(kTokenBarrier, kGroupThreads); }
 
-  // A lane for each Part. Records are read once: in L2 they would push out the bias sums, to which every tile adds.
+  // A lane for each Part.
   __device__ __forceinline__ void load(uint32_t turn, Task task) const {
     const Work& work = shared_.works[task.tile];
-    ptx::Barrier& loaded = shared_.loaded[turn];
-    if (ptx::elect()) {
-      loaded.arrive_expecting(2 * p_.state_bytes + sizeof(Tile<kTokens>) + sizeof(shared_.dy[0]) +
-                              sizeof(StrandWeights<R>) + sizeof(shared_.own_products[0]) + sizeof(Scalars<kTokens>) +
-                              sizeof(shared_.phases[0]));
+    const bool takes_states = at_.warp == kStatesWarp;
+    ptx::Barrier& loaded = takes_states ? shared_.states_loaded[turn] : shared_.loaded[turn];
+    if (takes_states) {
+      shared_.states_read.template wait_before<2>(turn);
+      if (ptx::elect()) loaded.arrive_expecting(2 * p_.state_bytes);
+    } else if (ptx::elect()) {
+      loaded.arrive_expecting(sizeof(Tile<kTokens>) + sizeof(shared_.dy[0]) + sizeof(StrandWeights<R>) +
+                              sizeof(shared_.own_products[0]) + sizeof(Scalars<kTokens>) + sizeof(shared_.phases[0]));
       ptx::load_box(shared_.values[turn % kStages].raw_address(), p_.v_map, loaded, kChannels * work.slice, work.token,
                     0, work.first_head + task.step, work.row);
     }
     __syncwarp();
-    if (at_.lane < kParts) {
+    if (at_.lane < kParts && (at_.lane >= kState) == takes_states) {
       const auto to = shared_.destinations[at_.lane];
       const uint32_t entry = to.entries == kStages ? turn % kStages : turn & (to.entries - 1);
-      ptx::load_bytes_once(to.first + entry * to.entry_bytes, work.parts[at_.lane][task.step], to.bytes, loaded);
+      ptx::load_bytes(to.first + entry * to.entry_bytes, work.parts[at_.lane][task.step], to.bytes, loaded);
     }
-    __syncwarp();
   }
 
   // V = v mimo_v, and zero past the end. A thread has eight channels of four rows of one rank.
@@ -152,7 +161,7 @@ class TokenRole {
       store_masked<T>(shared_.scores[turn % 2], fragment_, first + index, block, values);
       if (!block.is_diagonal) return;
       mask.for_each_own(first, values, [&](int rank, int half, float product) {
-        own[half] = fmaf(product, shared_.own_products[turn % 2][rank][mask.row(half)], own[half]);
+        own[half] = fmaf(product, shared_.own_products[turn % 2][at.thread / 4].of[rank][half], own[half]);
       });
     };
     mask.for_each_block(visit, products);
@@ -174,20 +183,16 @@ class TokenRole {
     sync();
     make_scores(turn);
     ptx::fence_async_shared();
+    if (at_.warp == 0) shared_.states_loaded.wait(turn);
     shared_.scores_ready[turn].arrive_warp();
   }
 
-  __device__ __forceinline__ void finish(uint32_t turn, Task task) const {
-    const Head<R> head = head_of(turn, task);
-    if (is_turned_) {
-      const auto& from = shared_.angles[turn % 2];
-      alignas(16) float crosses[C::kOwn];
-      from.turns_then_crosses.get(crosses, at_);
-      angles_.add(head, from.turning[at_.thread], crosses, rates_of(turn, task), shared_.drates, shared_.dsteps);
-      sync();
-    }
-    write_step_gradients(p_, head, shared_.sums[turn % 2], shared_.dsteps, at_);
-    __syncwarp();
+  __device__ __forceinline__ void add_angles(uint32_t turn, Task task) const {
+    const auto& from = shared_.angles[turn % 2];
+    alignas(16) float crosses[C::kOwn];
+    from.turns_then_crosses.get(crosses, at_);
+    angles_.add(head_of(turn, task), from.turning[at_.thread], crosses, rates_of(turn, task), shared_.drates,
+                shared_.dsteps);
   }
 
   const GradientParams& p_;

@@ -6,12 +6,18 @@
 
 namespace mamba3::hopper {
 
+// Q . K within a token, for the two query rows of a row of lanes.
+template <int R>
+struct alignas(R == 1 ? 8 : 16) OwnProducts {
+  float of[R][2];  // by the key's rank
+};
+
 // Channels are the rows of its tiles, as in the sweeps' accumulators. If the gradient kernel will not run, it ends
 // after dY. S and dS are RecordedStates, each a BlockTile.
 template <int R>
 struct TileRecord {
-  BlockTile<kRows> dy;           // the gradient of Y, before the norm and the gate
-  float own_products[R][kRows];  // Q . K within a token, by the key's rank and the query's row
+  BlockTile<kRows> dy;  // the gradient of Y, before the norm and the gate
+  OwnProducts<R> own_products[kRows / 2];
   Scalars<kRows / R> scalars;
 };
 static_assert(sizeof(TileRecord<4>) == record_bytes(4, true) && sizeof(BlockTile<kRows>) == record_bytes(4, false));

@@ -33,8 +33,8 @@
 //   column_sums_ready  both blocks' copies  state                        `column_sums`, for a norm over a cluster
 //   kClockBarrier      clock                clock                        `totals`
 //   kStateBarrier      state                state                        `previous_key`; `column_sums` in a lone block
-//   the block's        all                  all                          `bundle`, `works`, `courses` and the rings are
-//   ready the cluster's      all of both blocks   all of both blocks           the other block's rings are initialised
+//   the block's        all                  all                          `bundle`, `works`, `courses` and the rings
+//   the cluster's      all of both blocks   all of both blocks           the other block's rings are initialised
 //
 // Shared memory that wgmma or TMA reads next also needs fence_async_shared: from the rotation and the scores before
 // they arrive, and for the output from the porter after its wait.
@@ -207,9 +207,10 @@ __device__ __forceinline__ void scan_tile(float (&state)[S::N / 2], const TileCo
 template <class S>
 __device__ __forceinline__ void state_role(const SweepParams& p, const Bundle& bundle, typename S::Shared& shared) {
   const Place at;
+  ptx::follow_earlier_grids();
   Channels<S> channels(p, bundle.strand, shared, at);
   // While a tile's first product runs: the state, its packed copy, y, and the values exact, packed and weighted.
-  static_assert(S::N / 2 + S::N / 4 + 32 + (32 + 16 + 16) < SweepRegisters::kState);
+  static_assert(S::N / 2 + S::N / 4 + 32 + (32 + 16 + 16) < SweepRegisters<S::kPass>::kState);
   float state[S::N / 2];
   const uint32_t dy_fragment = BlockTile<kRows>::fragment(at);
   Ending<S> ending;
@@ -223,7 +224,6 @@ __device__ __forceinline__ void state_role(const SweepParams& p, const Bundle& b
     const auto tile = [&]<bool kUsual>() {
       return TileContext<S, kUsual>{p, course, shared, at, channels, shared.values[step % S::kValueStages], step};
     };
-    const bool has_tiles = step < course.end_step;
 #pragma unroll
     for (float& x : state) x = 0;
     // The ends make their own Place, or what follows from it would hold registers through all the tiles.
@@ -251,7 +251,7 @@ __device__ __forceinline__ void state_role(const SweepParams& p, const Bundle& b
       if (has_end && uniform(work.cut_after < 0)) [[unlikely]]
         write_last_token<S>(p, work, step - 1, shared, Place{});
     }
-    shared.tile_done[step - 1].arrive_warp_if(has_tiles);
+    shared.tile_done[step - 1].arrive_warp_if(work.steps > 0);
     if (has_end) [[unlikely]]
       write_end_state<S>(state, p, work, Place{});
     if (course.extras & Course::kLastScan) break;
@@ -275,10 +275,11 @@ __device__ __forceinline__ void init_barriers(typename S::Shared& shared) {
 template <class T, int N, int R, Pass kPass>
 __global__ void __launch_bounds__(kSweepThreads, 1) sweep_kernel(const __grid_constant__ SweepParams p) {
   using S = Sweep<T, N, R, kPass>;
-  using Registers = SweepRegisters;
+  using Registers = SweepRegisters<kPass>;
   auto& shared = shared_memory<typename S::Shared>();
 
-  // A dense call finds its work without reading memory, and so can do that while the grid before it ends.
+  // A dense call finds its work without reading memory, and has no padding. So it gets ready while the grid before it
+  // ends, and each role waits for that just ahead of its first load.
   const Boundary& boundary = p.boundary;
   if (p.shape.packed || boundary.slots || boundary.out_slots || boundary.has_state) ptx::follow_earlier_grids();
   if (threadIdx.x == 32) ptx::prefetch_map(p.q_map), ptx::prefetch_map(p.k_map), ptx::prefetch_map(p.v_map);
@@ -292,10 +293,9 @@ __global__ void __launch_bounds__(kSweepThreads, 1) sweep_kernel(const __grid_co
   }
   __syncthreads();
   const Bundle bundle = uniform_copy(shared.bundle);
-  ptx::follow_earlier_grids();
 #pragma unroll 1
   for (uint32_t member = bundle.scans; member < bundle.members; ++member) write_zeros<S>(p, shared.works[member]);
-  if (bundle.scans == 0) return;
+  if (bundle.scans == 0) return ptx::follow_earlier_grids();
   if (slices(p.shape) > 1) {
     ptx::cluster_arrive();
     ptx::cluster_wait();

@@ -72,20 +72,22 @@ __device__ __forceinline__ void clock_role(const SweepParams& p, const Bundle& b
   const Stretch first = S::stretch_of(course, strand.head, 0);
   Clock<T, S::kTokens, kAngles == Angles::kRates> clock(p.shape, p.in, p.options, first, 0, S::kTokenStep,
                                                         shared.totals, S::kClockBarrier, at);
+  ptx::follow_earlier_grids();
   clock.fetch_steps(first.remaining);
   clock.fetch_angles(first.remaining, blocks - 1);
 
   const auto recorded_phase = [&](uint32_t step, int block) {
     return p.records.phases + S::record_number(p, course, step) * kMaxAngles + kBlockAngles * block + at.lane;
   };
-  const auto fetch_phase = [&](uint32_t step, int block) {
-    return __uint_as_float(ptx::load_global_if<uint32_t>(step < course.end_step, recorded_phase(step, block)));
-  };
   float phase[kMaxBlocks] = {}, decay_sum = 0;
+  const auto fetch_phases = [&](uint32_t step) {
 #pragma unroll
-  for (int block = 0; block < kMaxBlocks; ++block) {
-    if (S::kBackwards && block < blocks) phase[block] = fetch_phase(0, block);
-  }
+    for (int block = 0; block < kMaxBlocks; ++block) {
+      const bool wanted = block < blocks && step < course.end_step;
+      phase[block] = __uint_as_float(ptx::load_global_if<uint32_t>(wanted, recorded_phase(step, block)));
+    }
+  };
+  if (S::kBackwards) fetch_phases(0);
 
   uint32_t step = 0, turn = 0;  // of the ring of turns, through which a tile's second block goes ahead of its first
 #pragma unroll 1
@@ -121,29 +123,31 @@ __device__ __forceinline__ void clock_role(const SweepParams& p, const Bundle& b
         if (S::kPass == Pass::kReplay && !strand.summary && at.warp < blocks) {
           *recorded_phase(step, at.warp) = at.warp == 0 ? phase[0] : phase[kMaxBlocks - 1];
         }
-        // From here on the course is that of the next step.
-        const bool ends_member = step + 1 == end_step;
-        if (ends_member) [[unlikely]]
-          course = S::course_at(shared, member + 1);
-        const Stretch next = S::stretch_of(course, strand.head, step + 1);
         const auto finish_block = [&](int block) {
           phase[block] = clock.exchange(phase[block]);
-          if constexpr (S::kBackwards) phase[block] = fetch_phase(step + 1, block);
+          if (S::kBackwards && block == 0) fetch_phases(step + 1);
           if (block == 0) clock.write(shared.scalars[stage]);
           shared.turns_free.template wait_before<2>(turn);
           if (!kPlainKeys) clock.write(shared.turns[turn % 2], at.lane, at.lane);
           shared.turns_ready[turn++].arrive_warp();
         };
-        clock.begin_tile();
         if (blocks > 1) [[unlikely]] {
+          clock.begin_tile();
           clock.sum_phases(clock.rates());
           clock.fetch_angles(here.remaining, 0);
           finish_block(kMaxBlocks - 1);
         }
-        if (!kPlainKeys) clock.sum_phases(clock.rates());
+        // From here on the course is that of the next step. The branch comes first, or it would keep the scalars'
+        // shuffles and the fetches from overlapping.
         clock.advance();
-        if (ends_member) [[unlikely]]
-          clock.move_to(next);
+        if (step + 1 == end_step) [[unlikely]] {
+          course = S::course_at(shared, member + 1);
+          const Stretch first = S::stretch_of(course, strand.head, step + 1);
+          clock.move_by(first.row - here.row, uint32_t(first.token) - here.token - uint32_t(S::kTokenStep));
+        }
+        const Stretch next = S::stretch_of(course, strand.head, step + 1);
+        clock.begin_tile();
+        if (!kPlainKeys) clock.sum_phases(clock.rates());
         clock.fetch_steps(next.remaining);
         if (!kPlainKeys) clock.fetch_angles(next.remaining, blocks - 1);
         // Only the records keep DRAM that busy: on an H100, Nsight Compute shows a load then taking longer than a tile.

@@ -10,9 +10,11 @@ namespace mamba3::hopper {
 
 // Registers of a thread, by role. Other splits were not measured. More for a role can make it spill more, so read the
 // builder's report after a change.
+template <Pass kPass>
 struct SweepRegisters {
   static constexpr int kLaunched = ptx::kRegistersPerSm / kSweepThreads;
-  static constexpr int kClock = 88, kRotation = 104, kScores = 80, kState = 240;
+  static constexpr int kClock = 88, kRotation = 104, kScores = kPass == Pass::kReplay ? 72 : 80;
+  static constexpr int kState = kPass == Pass::kReplay ? 248 : 240;
 
   static_assert(kSweepThreads == 4 * kGroupThreads, "a warpgroup for each role");
   static_assert(kClock + kRotation + kScores + kState <= 4 * kLaunched,
@@ -70,6 +72,8 @@ struct Sweep {
   static constexpr int N = kN, R = kR;
   static constexpr Pass kPass = kThePass;
   static constexpr bool kBackwards = kPass == Pass::kAdjoint;
+  // Their scalars and own products. In this pass the scores have most time to spare.
+  static constexpr bool kRecordsTokens = kPass == Pass::kReplay;
   static constexpr int kTokens = kRows / R;
   static constexpr int kOctets = kTokens / 8;  // column groups of an accumulator per rank
   static_assert(8 * kOctets * R == kRows, "ranks fill the tile, and share no column group");

@@ -133,6 +133,7 @@ __device__ __forceinline__ void rotation_role(const SweepParams& p, const Bundle
   const uint32_t first_turn = kept((first_token * kBlockAngles + 4 * own_quad) * sizeof(uint32_t));
 
   float bias[kSides][kMaxBlocks][8];
+  ptx::follow_earlier_grids();
   if constexpr (!kPlainKeys) read_biases<S, kInterleaved>(bias, p, bundle.strand.head, at);
 
   uint32_t turn = 0;

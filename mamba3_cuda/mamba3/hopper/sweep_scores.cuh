@@ -115,27 +115,25 @@ class Porter {
   Course incoming_{}, outgoing_{};
 };
 
-// A thread's share of what the adjoint records about a tile for the gradient kernel.
+// A thread's share of what the replay records about a tile for the gradient kernel.
 template <class S>
 struct RecordShare {
   static constexpr int kScalarVectors = sizeof(Scalars<S::kTokens>) / sizeof(uint4);
   static_assert(kScalarVectors <= kGroupThreads);
 
-  float own_products[S::R][2];  // by the key's rank and the half of the warp's rows, in the lanes with c = g / 2
-  uint4 scalars;
+  OwnProducts<S::R> own_products;  // in the lanes with c = g / 2
+  uint4 scalars;                   // in the last threads, because the first are the porter
+
+  static __device__ __forceinline__ uint32_t vector(const Place& at) { return kGroupThreads - 1 - at.thread; }
 
   __device__ __forceinline__ void take(const Scalars<S::kTokens>& from, const Place& at) {
-    scalars = reinterpret_cast<const uint4*>(&from)[min(at.thread, kScalarVectors - 1u)];
+    if (vector(at) < kScalarVectors) scalars = reinterpret_cast<const uint4*>(&from)[vector(at)];
   }
 
   // Comes after the step's fences, which would wait for these stores.
   __device__ __forceinline__ void record(TileRecord<S::R>& to, const Place& at) const {
-#pragma unroll
-    for (int i = 0; i < 2 * S::R; ++i) {
-      ptx::store_global_if(at.c == at.g / 2, &to.own_products[i / 2][16 * at.warp + i % 2 * 8 + at.g],
-                           own_products[i / 2][i % 2]);
-    }
-    if (at.thread < kScalarVectors) reinterpret_cast<uint4*>(&to.scalars)[at.thread] = scalars;
+    if (at.c == at.g / 2) to.own_products[at.thread / 4] = own_products;
+    if (vector(at) < kScalarVectors) reinterpret_cast<uint4*>(&to.scalars)[vector(at)] = scalars;
   }
 };
 
@@ -159,11 +157,12 @@ __device__ __forceinline__ void make_scores(uint32_t step, RecordShare<S>& share
   mask.for_each_block(
       [&](int first, uint32_t index, const MaskBlock& block, const auto& values) {
         store_masked<T>(shared.scores[step % 2], fragment, first + index, block, values);
-        if (!S::kBackwards || !block.is_diagonal) return;
-        mask.for_each_own(first, values, [&](int rank, int half, float own) { share.own_products[rank][half] = own; });
+        if (!S::kRecordsTokens || !block.is_diagonal) return;
+        mask.for_each_own(first, values,
+                          [&](int rank, int half, float own) { share.own_products.of[rank][half] = own; });
       },
       products);
-  if (S::kBackwards) share.take(shared.scalars[step % S::kKeyStages], at);
+  if (S::kRecordsTokens) share.take(shared.scalars[step % S::kKeyStages], at);
   ptx::fence_async_shared();
   shared.scores_ready[step].arrive_warp();
 }
@@ -178,6 +177,7 @@ __device__ __forceinline__ void scores_role(const SweepParams& p, const Bundle& 
   static_assert(S::kValueStages >= 2, "or it would start after the first tile");
   const int steps = bundle.steps;
   Course course{};
+  ptx::follow_earlier_grids();
   for (int step = 2 - S::kValueStages; step < steps + 2; ++step) {
     const bool has_scores = !bundle.strand.summary && step >= 0 && step < steps;
     RecordShare<S> share;
@@ -196,7 +196,7 @@ __device__ __forceinline__ void scores_role(const SweepParams& p, const Bundle& 
     // second warp back.
     if (at.warp == !bundle.strand.summary) porter.prefetch(incoming + 2);
     __syncwarp();
-    if (S::kBackwards && has_scores && p.records.with_states)
+    if (S::kRecordsTokens && has_scores && p.records.with_states)
       share.record(S::record_of(p, porter.follow(course, step), step), at);
   }
 }

@@ -53,12 +53,14 @@ cudaError_t launch_sweeps(const Path& path, const BackwardContext& c, const Chec
                  .listing = c.buffers.replay_listing};
   if (checkpoints.bytes > 0) sweep.split = checkpoints.split, sweep.cuts = checkpoints.from_head(c.shape, c.first_head);
   const Staging& staging = c.buffers.staging;
+  MAMBA3_TRY(launch_bundle_listing(Pass::kReplay, sweep, c.schedule.starts_early, stream));
   MAMBA3_TRY(path.launch_preparation(sweep, staging, stream));
   MAMBA3_TRY(path.launch_sweep(Pass::kReplay, sweep, staging, stream));
   if (!c.buffers.records.with_states && !c.gradients.v && !c.gradients.mimo_v && !c.initial.ssm) return cudaSuccess;
   sweep.boundary = {.initial = {.ssm = c.dfinal.ssm}, .final = {.ssm = ssm_in(c.buffers.initial_dssm)}};
   sweep.out = c.gradients.v, sweep.split = c.schedule.split, sweep.cuts = c.buffers.cuts;
   sweep.listing = c.buffers.adjoint_listing;
+  MAMBA3_TRY(launch_bundle_listing(Pass::kAdjoint, sweep, c.schedule.starts_early, stream));
   return path.launch_sweep(Pass::kAdjoint, sweep, staging, stream);
 }
 

@@ -25,6 +25,7 @@ __global__ void __launch_bounds__(kChainThreads) chain_kernel(const __grid_const
   const int N = padded_columns(p.shape), pitch = angle_pitch(N), strands = p.heads * slices(p.shape),
             parts = chain_blocks_per_state(p.shape);
   const int strand = blockIdx.x / parts % strands, first_cut = blockIdx.x / parts / strands;
+  ptx::let_later_grids_start();
   ptx::follow_earlier_grids();
   Segment segment;
   if (!find_segment(p, p.shape.sequences + first_cut, tile_tokens(p.shape), segment)) return;

@@ -30,8 +30,10 @@ cudaError_t launch_scan(const Path& path, const ForwardParams& params, const Dev
                .boundary = params.boundary,
                .out = params.y,
                .heads = params.shape.heads,
+               .split = buffers.portions[0].split,
                .listing = buffers.listing};
   if (params.checkpoints) job.checkpoints = {path.spec, params.shape, device, params.checkpoints};
+  MAMBA3_TRY(launch_bundle_listing(Pass::kForward, job, path.spec.sweep(job.shape, device).starts_early, stream));
   MAMBA3_TRY(path.launch_preparation(job, buffers.staging, stream));
   for (const Portion& portion : buffers.portions) {
     if (portion.heads == 0) break;

@@ -224,13 +224,10 @@ __global__ void __launch_bounds__(kThreads) list_tiles_kernel(const __grid_const
 }  // namespace
 
 cudaError_t launch_bundle_listing(Pass pass, const SweepJob& job, bool starts_early, cudaStream_t stream) {
-  if (!job.shape.packed || job.shape.sequences == 0 || job.first_head > 0 ||
-      job.split.cuts + job.split.bundling.shares == 0) {
-    return cudaSuccess;
-  }
+  if (!makes_listing(job)) return cudaSuccess;
   const Grid grid{.blocks = 1, .threads = kThreads, .starts_early = starts_early};
-  return launch(reinterpret_cast<const void*>(list_bundles_kernel), grid,
-                BundleParams{job, pass == Pass::kAdjoint || (job.has_rates && job.shape.seqlen > 0)}, stream);
+  return launch(reinterpret_cast<const void*>(list_bundles_kernel), grid, BundleParams{job, pass == Pass::kAdjoint},
+                stream);
 }
 
 cudaError_t launch_tile_listing(const BackwardContext& context, cudaStream_t stream) {

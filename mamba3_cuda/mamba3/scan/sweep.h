@@ -33,7 +33,13 @@ struct SweepJob {
   int first_block;  // the number of this launch's first among all of the sweep
 };
 
-// Fills in the job's Listing, if it needs one. That of the first heads serves the later ones too.
+// The Listing of the first heads serves the later ones too.
+constexpr bool makes_listing(const SweepJob& job) {
+  return job.shape.packed && job.shape.sequences > 0 && job.first_head == 0 &&
+         job.split.cuts + job.split.bundling.shares > 0;
+}
+
+// Comes before the job's sweep and its preparation.
 cudaError_t launch_bundle_listing(Pass pass, const SweepJob& job, bool starts_early, cudaStream_t stream);
 
 // In the states at the cuts, the halves of a rotary pair lie within the same run of `pair_span` columns.
@@ -60,7 +66,6 @@ cudaError_t launch_stages(Pass pass, const void* kernel, Grid grid, Params& para
     }
     return cudaSuccess;
   }
-  MAMBA3_TRY(launch_bundle_listing(pass, params, grid.starts_early, stream));
   MAMBA3_TRY(sweep(0, leads + later + 2 * shape.packed * strands, !split.at_checkpoints));
   if (split.at_checkpoints) return cudaSuccess;
   if (split.cuts_per_row > 1) MAMBA3_TRY(launch_chain(pass, params, pair_span, grid.starts_early, stream));
