@@ -1,13 +1,13 @@
 """The activation of a gated MLP, alone and between its two projections."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Optional
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ._core import projections
+from ._core.chain import Chain, linear_weight, product_dtype
 from ._core.checks import FLOAT_DTYPES, check_dtype, check_is_tensor
 from ._core.device import kernels_serve
 from ._core.matvec import call_linear, matvec, matvec_serves
@@ -32,10 +32,24 @@ def swiglu(x: Tensor) -> Tensor:
 
 def gated_mlp(x: Tensor, fc1: Any, fc2: nn.Module) -> Tensor:
     """fc2(swiglu(fc1(x)))."""
-    if (started := projections.begin(x, fc1, fc2)) is not None and _has_halves(started.projected.shape[-1]):
-        return projections.finish(started, ops.swiglu.default, (started.projected,), (started.projected,))
+    if (dtype := product_dtype(x)) and (weights := chain_weights(fc1, fc2, x, dtype)):
+        chain = Chain(x, dtype)
+        add_gate(chain, weights[0])
+        return chain.finish(weights[1])[0]
     is_fused = matvec_serves(fc1, x) and _has_halves(len(fc1.weight))
     return call_linear(fc2, matvec(x, fc1.weight, True) if is_fused else swiglu(fc1(x)))
+
+
+def chain_weights(fc1: nn.Module, fc2: nn.Module, x: Tensor, dtype: torch.dtype) -> Optional[tuple[Tensor, Tensor]]:
+    """Theirs, if a `Chain` of that dtype can take the MLP."""
+    first, second = linear_weight(fc1, x, dtype), linear_weight(fc2, x, dtype)
+    return None if first is None or second is None or not _has_halves(first.shape[0]) else (first, second)
+
+
+def add_gate(chain: Chain, weight: Tensor) -> None:
+    """The MLP up to fc2."""
+    chain.linear(weight)
+    chain.operate(ops.swiglu.default, (chain.x,), ())
 
 
 def _has_halves(width: int) -> bool:

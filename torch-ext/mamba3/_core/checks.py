@@ -132,11 +132,15 @@ def check_untransformed(function: str, *values: Any) -> None:
         raise RuntimeError(f"mamba3: {function} supports neither forward-mode differentiation nor torch.func")
 
 
+def runs_only(module: Any, cls: Any, forward: Any) -> bool:
+    """Whether calling the module runs `forward`, the original of its exact class `cls`, and nothing else."""
+    is_original = type(module) is cls and cls.forward is forward and "forward" not in module.__dict__
+    return is_original and not has_hooks(module)
+
+
 def is_unmodified_linear(module: nn.Module) -> bool:
     """Whether calling the module does nothing but multiply by its weight and add its bias."""
-    if type(module) is not nn.Linear or type(module.weight) not in (Tensor, nn.Parameter):
-        return False
-    return "forward" not in module.__dict__ and nn.Linear.forward is _LINEAR_FORWARD and not has_hooks(module)
+    return runs_only(module, nn.Linear, _LINEAR_FORWARD) and type(module.weight) in (Tensor, nn.Parameter)
 
 
 def is_plain_linear(module: nn.Module) -> bool:

@@ -68,7 +68,12 @@ def differentiable(
             return operator(*arguments)
 
     def call(*arguments: Any) -> Any:
-        return record(*arguments) if internals.is_plain_eager() else operator(*arguments)
+        if not internals.is_plain_eager():
+            return operator(*arguments)
+        if torch.is_grad_enabled():
+            return record(*arguments)
+        with internals.below_autograd():
+            return operator(*arguments)
 
     _library.impl(operator, record, "Autograd")
     torch.library.register_vmap(operator, lambda info, axes, *arguments: _map(operator, info, axes, arguments))

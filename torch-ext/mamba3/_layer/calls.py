@@ -7,15 +7,18 @@ import torch
 from torch import Tensor
 
 from .._core.caches import states_of, warn_of_lost_gradient
+from .._core.chain import Chain, linear_weight, product_dtype
 from .._core.checks import check_cu_seqlens, check_is_tensor, check_written
 from .._core.documents import find_documents
 from .._core.matvec import call_linear
-from .._scan.call import PrefillTargets, check_prefill_indices
+from .._ops import ops
+from .._scan.call import Call, PrefillTargets, check_prefill_indices
+from .._scan.paths import Path
 from .._scan.ring import MAX_DRAFT, Ring
 from .._state import State, allocate_state
-from . import training
 from .decode import mix_step
-from .mixer import in_scan_dtype, mixer_of, project
+from .kernel_path import recorded_arguments
+from .mixer import ROW_ALIGNMENT, in_scan_dtype, mixer_of, project, widths_of
 from .mixing import prepare
 from .parallel import scan_across_ranks
 
@@ -65,8 +68,46 @@ def scan(
     if getattr(layer, "context_group", None) is not None:
         return scan_across_ranks(layer, u, seq_idx, cu_seqlens, initial_state, return_state)
     is_stateless = initial_state is None and not return_state
-    started = training.begin(layer, u) if is_stateless else None
-    projected, dtype = in_scan_dtype(layer, project(layer, u) if started is None else started.projected)
+    if is_stateless and (dtype := product_dtype(u)) and (weights := chain_weights(layer, u, dtype)):
+        chain = Chain(u, dtype)
+        add_scan(chain, layer, weights[0], seq_idx, cu_seqlens)
+        return chain.finish(weights[1])[0], None
+    projected, dtype = in_scan_dtype(layer, project(layer, u))
+    path, call = _prepare_scan(layer, u, projected, seq_idx, cu_seqlens, initial_state, is_stateless)
+    y, state = path.forward(call, return_state)
+    return layer.out_proj(y.reshape(*u.shape[:2], y.shape[2] * y.shape[3]).to(dtype)), state
+
+
+def chain_weights(layer: Any, u: Tensor, dtype: torch.dtype) -> Optional[tuple[Tensor, Tensor]]:
+    """Those of the two projections, if a `Chain` of that dtype can take the layer."""
+    if getattr(layer, "path", None) == "torch" or getattr(layer, "context_group", None) is not None:
+        return None
+    if dtype == torch.float32 and getattr(layer, "scan_dtype", None) is not None:
+        return None
+    first, second = linear_weight(layer.in_proj, u, dtype), linear_weight(layer.out_proj, u, dtype)
+    # Padding would hide a wrong width from the checks.
+    return None if first is None or second is None or first.shape[0] != sum(widths_of(layer)) else (first, second)
+
+
+def add_scan(chain: Chain, layer: Any, weight: Tensor, seq_idx: Optional[Tensor], cu_seqlens: Optional[Tensor]) -> None:
+    """The layer up to `out_proj`."""
+    u = chain.x
+    _check_input(layer, u, allow_token=False)
+    _check_bounds(u, cu_seqlens)
+    chain.linear(weight, -weight.shape[0] % ROW_ALIGNMENT)
+    arguments = recorded_arguments(_prepare_scan(layer, u, chain.x, seq_idx, cu_seqlens, None, True)[1])
+    chain.operate(ops.layer_forward.default, arguments, arguments[0][1:])
+
+
+def _prepare_scan(
+    layer: Any,
+    u: Tensor,
+    projected: Tensor,
+    seq_idx: Optional[Tensor],
+    cu_seqlens: Optional[Tensor],
+    initial_state: Optional[Sequence[Tensor]],
+    is_stateless: bool,
+) -> tuple[Path, Call]:
     if seq_idx is not None and cu_seqlens is None and is_stateless and u.numel() > 0:
         # No state belongs to a row, so the documents can be packed sequences of their own.
         cu_seqlens, restarts = find_documents(seq_idx, None, (u.shape[0], u.shape[1]), u.device)
@@ -74,11 +115,7 @@ def scan(
         projected = projected.flatten(0, 1).unsqueeze(0)
     else:
         starts = _document_starts(u, seq_idx, cu_seqlens)
-    path, call = prepare("forward", projected, mixer_of(layer, projected.dtype), starts, cu_seqlens, initial_state)
-    if started is not None:
-        return training.finish(started, call), None
-    y, state = path.forward(call, return_state)
-    return layer.out_proj(y.reshape(*u.shape[:2], y.shape[2] * y.shape[3]).to(dtype)), state
+    return prepare("forward", projected, mixer_of(layer, projected.dtype), starts, cu_seqlens, initial_state)
 
 
 def prefill(

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from .._ops import add_op_namespace_prefix, ops
-from .._scan.call import Call
-from .._scan.kernel_path import KernelPath
+from .._scan.call import Call, pack
+from .._scan.kernel_path import AS_PLANNED, KernelPath
 from .mixer import Mixer, sizes_of
 
 B_BIAS_INDEX = 1 + Mixer._fields.index("B_bias")  # the projection comes first
@@ -23,6 +23,11 @@ def _settings(call: Call) -> tuple[Any, ...]:
     sizes = mixer.headdim, mixer.ngroups, mixer.num_angles
     numbers = mixer.B_eps, mixer.C_eps, mixer.norm_eps, mixer.A_floor
     return starts, call.cu_seqlens, call.path, call.tf32, *sizes, *numbers, mixer.A_activation == "softplus"
+
+
+def recorded_arguments(call: Call) -> tuple[Any, ...]:
+    """Of `layer_forward`, for a call without states that a backward will follow."""
+    return *pack(call.inputs), *_settings(call), False, call.batch_invariant, AS_PLANNED
 
 
 def step_settings(mixer: Mixer) -> tuple[Any, ...]:

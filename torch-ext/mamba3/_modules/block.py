@@ -6,11 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .._core.chain import Chain, product_dtype
+from .._core.checks import runs_only
 from .._core.device import Device
 from .._core.internals import children_of
+from .._layer import calls
+from .._layer.module import Mamba3
 from .._norm import layer_norm, rms_norm
+from .._norm.kernel_path import add_norm, fits_chain
 from .._norm.modules import Norm, RMSNorm, as_residual
-from .._swiglu import gated_mlp
+from .._swiglu import add_gate, chain_weights, gated_mlp
 
 Factory = Callable[[int], nn.Module]
 MLP_MULTIPLE = 128
@@ -87,6 +92,8 @@ class Block(nn.Module):
         inference_params: Any = None,
         **mixer_kwargs: Any,
     ) -> tuple[Tensor, Tensor]:
+        if inference_params is None and (outputs := _as_chain(self, hidden_states, residual, mixer_kwargs)):
+            return outputs
         normed, stream = add_and_norm(self, self.norm, hidden_states, residual)
         branch, mlp = self.mixer(normed, inference_params=inference_params, **mixer_kwargs), self.mlp
         if mlp is not None:
@@ -139,6 +146,50 @@ class GatedMLP(nn.Module):
             return gated_mlp(x, self.fc1, self.fc2)
         value, gate = self.fc1(x).chunk(2, -1)
         return self.fc2(value * self.activation(gate))
+
+
+_FORWARDS = {cls: cls.forward for cls in (AddNorm, GatedMLP, Mamba3)}
+
+
+def _as_chain(block: Any, x: Tensor, residual: Optional[Tensor], keywords: dict[str, Any]) -> Any:
+    """A block of Mamba-3 and RMS norms as one node of autograd's graph, or None if its modules must be called."""
+    dtype = product_dtype(x)
+    if dtype is None or dtype != x.dtype or not keywords.keys() <= {"seq_idx", "cu_seqlens"}:
+        return None
+    mixer, mlp = block.mixer, block.mlp
+    if not runs_only(mixer, Mamba3, _FORWARDS[Mamba3]) or not (weights := calls.chain_weights(mixer, x, dtype)):
+        return None
+    if not (norm := _norm_link(block, block.norm, x, residual)):
+        return None
+    mlp_weights: Any = None
+    if mlp is not None:
+        if not runs_only(mlp, GatedMLP, _FORWARDS[GatedMLP]) or mlp.activation is not F.silu:
+            return None
+        mlp_weights, norm2 = chain_weights(mlp.fc1, mlp.fc2, x, dtype), _norm_link(block, block.norm2, x, residual)
+        if not mlp_weights or not norm2 or norm2[2] != norm[2] or weights[1].shape[0] != x.shape[-1]:
+            return None
+
+    chain = Chain(x, dtype, residual)
+    add_norm(chain, *norm)
+    calls.add_scan(chain, mixer, weights[0], keywords.get("seq_idx"), keywords.get("cu_seqlens"))
+    if mlp is None:
+        return chain.finish(weights[1])
+    chain.linear(weights[1])
+    add_norm(chain, *norm2)
+    add_gate(chain, mlp_weights[0])
+    return chain.finish(mlp_weights[1])
+
+
+def _norm_link(block: Any, norm: Any, x: Tensor, residual: Optional[Tensor]) -> Any:
+    """The arguments of `add_norm` that do what `add_and_norm` would, or None."""
+    if block._norms_add and runs_only(norm, AddNorm, _FORWARDS[AddNorm]):
+        is_wide = norm.residual_in_fp32
+    elif not block._norms_add and block.fused_add_norm and isinstance(norm, RMSNorm):
+        is_wide = block.residual_in_fp32
+    else:
+        return None
+    link = norm.weight, norm.eps, torch.float32 if is_wide else x.dtype
+    return link if norm.bias is None and fits_chain(x, residual, *link) else None
 
 
 def round_up(size: int, multiple: int) -> int:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._core.chain import Chain
 from .._core.device import kernel_parameters
 from .._core.operators import differentiable, gradient
 from .._ops import add_op_namespace_prefix, ops
@@ -45,6 +46,29 @@ def run(
         results = _norm(*[grouped(tensor) for tensor in tensors], *settings)
         y, *stream = [(result[..., :size].contiguous() if padding else result).view(x.shape) for result in results]
     return y, stream[0] if stream else x
+
+
+def fits_chain(x: Tensor, residual: Any, weight: Any, eps: Any, stream_dtype: torch.dtype) -> bool:
+    """Whether `add_norm` takes these as they are. What it does not is left to `rms_norm`, with its checks."""
+    size, device = x.shape[-1], x.device
+    if residual is None:
+        has_stream = stream_dtype != x.dtype
+    else:
+        has_stream = type(residual) is Tensor and (residual.dtype, residual.shape, residual.device) == (
+            stream_dtype,
+            x.shape,
+            device,
+        )
+    if not has_stream or type(weight) not in (Tensor, torch.nn.Parameter) or not (isinstance(eps, float) and eps >= 0):
+        return False
+    is_weight = weight.shape == (size,) and weight.dtype in (x.dtype, torch.float32) and weight.device == device
+    return is_weight and size % _PACK == 0 and size <= MAX_GROUP_SIZE
+
+
+def add_norm(chain: Chain, weight: Tensor, eps: float, stream_dtype: torch.dtype) -> None:
+    """The RMS norm of the chain's x and stream added."""
+    arguments = chain.x, weight, None, None, chain.stream, stream_dtype, weight.shape[0], eps, True, False
+    chain.operate(ops.rms_norm.default, arguments, arguments[1:4], is_norm=True)
 
 
 @torch.library.register_fake(add_op_namespace_prefix("rms_norm"))
