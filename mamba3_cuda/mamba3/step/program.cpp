@@ -159,7 +159,7 @@ Program::Program(const StepParams& p, const Device& device)
     const Strided source = source_of(static_cast<Input>(input), p);
     const int bytes = source.data ? bytes_of(source.element) : 0;
     landings[input].element_bytes = bytes;
-    landings[input].selectors = bytes == 4 ? 0x3210'3210 : bytes == 2 ? 0x3244'1044 : 0x7654'7654;
+    selectors[input] = bytes == 4 ? 0x3210'3210 : bytes == 2 ? 0x3244'1044 : 0x7654'7654;
   }
   if (p.activations.dt_bias)
     landings[kAdt].element_bytes = landings[kDt].element_bytes = sizeof(float);  // see activate

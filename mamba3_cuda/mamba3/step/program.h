@@ -26,9 +26,6 @@ struct alignas(8) Copy {
 struct Landing {
   int offset, token_bytes;
   int element_bytes;  // 0: the input is absent
-  // For a byte permutation of an aligned word and a default, whose low half is zero. They give an element in the high
-  // bytes, or the default if the input is absent. The low selector is for even elements, and the high one for odd.
-  uint32_t selectors;
 };
 
 // An index that the kernel reads as a low word and, if there is one, a high word.
@@ -70,6 +67,10 @@ struct Program {
   StateViews pool;
   Rows y;
   Landing landings[kInputCount] = {};
+  // For a byte permutation of an aligned word of an input and a default, whose low half is zero. They give an element
+  // in the high bytes, or the default if the input is absent. The low selector is for even elements, and the high for
+  // odd.
+  uint32_t selectors[kInputCount] = {};
 
   constexpr unsigned input_row(unsigned sequence) const { return is_packed ? first_token : sequence; }
 

@@ -80,17 +80,19 @@ class Landed {
                : has_call_type(input) ? sizeof(T)
                                       : p.landings[input].element_bytes),
         is_optional_((input >= kQBias && input <= kNormWeight) || input == kD),
-        selector_(p.landings[input].selectors >> index % 2 * 16),
+        is_permuted_(is_optional_ && p.fills_warps && std::is_same_v<T, bf16>),
+        selector_(p.selectors[input] >> index % 2 * 16),
         at_(shared + p.landings[input].offset + token * p.landings[input].token_bytes +
-            (is_optional_ ? index * bytes_ & ~3u : index * bytes_)) {}
+            (is_permuted_ ? index * bytes_ & ~3u : index * bytes_)) {}
 
-  // An optional input is read without a branch. For that, `absent` is 0 or 1, and `further` is even.
+  // The ring's usual instances read an optional input without a branch, for which `absent` is 0 or 1 and `further` is
+  // even. Beside the plain step's state, that would spill.
   __device__ __forceinline__ float get(unsigned record = 0, float absent = 0.f, int further = 0) const {
-    if (is_optional_) {
+    if (is_permuted_) {
       const uint32_t word = *reinterpret_cast<const uint32_t*>(at_ + record + further * bytes_);
-      const uint32_t bits = ptx::permute_bytes(word, __float_as_uint(absent), selector_);
-      return std::is_same_v<T, f16> && bytes_ == 2 ? unpack<f16>(bits).y : __uint_as_float(bits);
+      return __uint_as_float(ptx::permute_bytes(word, __float_as_uint(absent), selector_));
     }
+    if (is_optional_ && bytes_ == 0) return absent;
     if (is_wide()) return reinterpret_cast<const float*>(at_ + record)[further];
     return static_cast<float>(reinterpret_cast<const T*>(at_ + record)[further]);
   }
@@ -115,7 +117,7 @@ class Landed {
   __device__ __forceinline__ bool is_wide() const { return sizeof(T) == 4 || bytes_ == 4; }
 
   const unsigned bytes_;
-  const bool is_optional_;
+  const bool is_optional_, is_permuted_;
   const uint32_t selector_;
   char* const at_;
 };
