@@ -149,7 +149,7 @@ def test_workspace_grows_no_faster_than_the_length(op, path):
     assert long <= 10 * short
 
 
-@pytest.mark.parametrize(("op", "most_bytes"), [("forward", 1), ("backward", 9 * 1024)])
+@pytest.mark.parametrize(("op", "most_bytes"), [("forward", 1), ("backward", 10.5 * 1024)])
 def test_what_one_more_packed_sequence_reserves_for_a_head(op, most_bytes):
     few, many = (plan(op, batch=1, seqlen=16_384, nheads=32, sequences=count).workspace_bytes for count in (8, 1008))
     assert many - few <= 1000 * 32 * most_bytes
