@@ -10,6 +10,7 @@ from typing import Any
 
 RESULTS = Path(__file__).resolve().parent / "results"
 DOCUMENTED_CARD = "NVIDIA H100 80GB HBM3"
+SECOND_CARD = "NVIDIA H200"  # for tables that the first has no rows for
 CASE_FIELDS = ("op", "case", "batch", "state", "rank", "pass", "path", "dtype")
 PASSES = ("forward", "fwd + bwd")
 PEERS = ("official", "torch")

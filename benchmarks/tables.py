@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Callable, NamedTuple, Optional
 
-from records import DOCUMENTED_CARD, PASSES, Row, file_of, read
+from records import DOCUMENTED_CARD, PASSES, SECOND_CARD, Row, file_of, read
 
 FORWARD, BACKWARD = PASSES
 SEPARATE = "†"
@@ -50,8 +50,16 @@ def select(rows: Iterable[Row], fields: Row) -> list[Row]:
     return [row for row in rows if all(row.get(name) == value for name, value in fields.items())]
 
 
-def recorded(benchmark: str, **fields: Any) -> list[Row]:
-    return select(read(file_of(benchmark)), fields)
+def of_second_card(benchmark: str, **fields: Any) -> list[Row]:
+    name = SECOND_CARD.removeprefix("NVIDIA ")
+    return [{**row, "card": name} for row in select(read(file_of(benchmark, SECOND_CARD)), fields)]
+
+
+def recorded(benchmark: str, having: Optional[str] = None, **fields: Any) -> list[Row]:
+    """The rows with those fields, and with the figure `having`. They are all of one card."""
+    cards = select(read(file_of(benchmark)), fields), of_second_card(benchmark, **fields)
+    first, second = ([row for row in rows if having is None or having in row] for rows in cards)
+    return first or second
 
 
 def by_case(rows: Iterable[Row]) -> Filters:
@@ -67,7 +75,8 @@ def table(corner: str, rows: list[Row], lines: Filters, groups: Filters, columns
             raise ValueError(f"{corner}: {len(found)} records have {line} and {group}")
         return column.text(found[0]) if found else ""
 
-    grid = [[corner, *lines]]
+    card = f" ({rows[0]['card']})" if rows and "card" in rows[0] else ""
+    grid = [[corner + card, *lines]]
     for name, group in groups.items():
         grid += [
             [column.heading or name, *(cell(line, group, column) for line in lines.values())] for column in columns
@@ -109,11 +118,11 @@ def headline() -> str:
 
 def setting() -> str:
     software = {row["software"] for file in file_of("scan").parent.glob("*.json") for row in read(file)}
-    return f"Measured on an {DOCUMENTED_CARD} ({' or '.join(sorted(software))})."
+    return f"Measured on an {DOCUMENTED_CARD} ({' or '.join(sorted(software))}), unless a table names another card."
 
 
-def hopper() -> str:
-    rows, lines = recorded("scan", path="hopper", dtype="bfloat16"), {case: {"case": case} for case in SCAN_CASES}
+def hopper(source: Callable[..., list[Row]] = recorded) -> str:
+    rows, lines = source("scan", path="hopper", dtype="bfloat16"), {case: {"case": case} for case in SCAN_CASES}
     corners = {FORWARD: "Forward, us", BACKWARD: "Forward and backward, us"}
     columns = [US, ROOFLINE, *OFFICIAL]
     return tables(*(table(corners[way], select(rows, {"pass": way}), lines, RANKS, columns) for way in PASSES))
@@ -186,7 +195,7 @@ def step() -> str:
 
 
 def ring() -> str:
-    rows = [row for row in recorded("step") if "ring us" in row]
+    rows = recorded("step", having="ring us")
     sizes = sorted({(row["batch"], row["state"] != "float32", row["state"]) for row in rows})
     lines = {
         f"{batch}, {state}, {name}": {"batch": batch, "state": state, **RANKS[name]}
@@ -286,6 +295,7 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "headline": headline,
     "setting": setting,
     "hopper": hopper,
+    "hopper_second_card": lambda: hopper(of_second_card),
     "memory": memory,
     "scaling": scaling,
     "portable": portable,

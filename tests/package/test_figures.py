@@ -66,6 +66,21 @@ def test_another_card_has_records_of_its_own(load):
     assert records.file_of("scan", "NVIDIA H200") == records.RESULTS / "h200" / "scan.json"
 
 
+def test_a_table_from_the_second_card_says_so_until_the_first_has_it(load, monkeypatch, tmp_path):
+    records, tables = load("records"), load("tables")
+    monkeypatch.setattr(records, "RESULTS", tmp_path)
+    row = {"batch": 1, "state": "float32", "rank": 1, "us": 4.0}
+    records.record(records.file_of("step"), row)
+    records.record(records.file_of("step", records.SECOND_CARD), {**row, "us": 3.0, "ring us": 5.0})
+    assert tables.ring().splitlines()[::2] == [
+        "| Batch and `ssm`, us (H200) | a step | with a ring |",
+        "| 1, float32, SISO | 3 | 5 |",
+    ]
+    records.record(records.file_of("step"), {**row, "ring us": 6.0})
+    assert "H200" not in tables.ring()
+    assert tables.ring().endswith("| 4 | 6 |")
+
+
 def test_a_benchmark_without_records_leaves_a_note(load, monkeypatch, tmp_path):
     monkeypatch.setattr(load("records"), "RESULTS", tmp_path)
     assert load("tables").ring() == "Not measured yet."
