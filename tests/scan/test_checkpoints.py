@@ -1,6 +1,7 @@
 """The states that a forward keeps for its backward's replay, where a call has too few strands to fill the card."""
 
 import functools
+import os
 
 import pytest
 import torch
@@ -47,6 +48,15 @@ def with_kept_bytes(run):
     return result, sum(x.numel() for x in saved if x.dtype == torch.uint8)
 
 
+def assert_some(kept):
+    """These calls are sized to leave 132 SMs idle. They may fill a smaller card, which then rightly keeps nothing."""
+    if kept == 0 and (
+        "MAMBA3_PLAN_FOR" in os.environ or torch.cuda.get_device_properties().multi_processor_count != 132
+    ):
+        pytest.skip("this call fills the card without checkpoints")
+    assert kept > 0
+
+
 def planned_bytes(batch, seqlen, nheads, rank=1, sequences=None, path="hopper"):
     return m3._ops.ops.plan_checkpoints(
         batch, seqlen, sequences, nheads, 64, 128, rank, "torch.bfloat16", 9, 0, 132, path
@@ -88,7 +98,7 @@ def test_gradients_from_checkpoints(target, spec):
     run = functools.partial(gradients, target.forward, call, cotangents)
     with poisoned_memory(target.device):
         got, kept = with_kept_bytes(run)
-    assert kept > 0
+    assert_some(kept)
     assert_close(got, exact_gradients(call, cotangents), call["v"].dtype)
     assert_equal(run(), got)
     recorded = outputs(target.forward, map_tensors(lambda x: x.detach().requires_grad_(), call))
@@ -100,7 +110,7 @@ def test_each_round_of_heads_finds_its_own(target):
     call = make_call(target, batch=1, seqlen=24_000, nheads=31, rank=4, decay=0.05)
     cotangents = random_cotangents(target, call, return_state=False)
     got, kept = with_kept_bytes(lambda: gradients(target.forward, call, cotangents))
-    assert kept > 0
+    assert_some(kept)
     assert_close(got, explicit_gradients(target.backward, call, cotangents), target.dtype)
 
 
@@ -151,7 +161,7 @@ def test_the_layer_keeps_them(target):
     layer = make_layer(target, nheads=32)
     u, dy = make_input(layer, 2, 2500), make_input(layer, 2, 2500)
     got, kept = with_kept_bytes(lambda: results_of(layer, layer, u, dy))
-    assert kept > 0
+    assert_some(kept)
     layer.double().path = "torch"
     assert_results(got, results_of(layer, layer, u.double(), dy), target.dtype)
 
@@ -161,6 +171,6 @@ def test_mamba2_keeps_them():
     call = ssd_call("cuda", batch=1, seqlen=5000)
     dy = torch.randn_like(call["x"])
     got, kept = with_kept_bytes(lambda: gradients(m3.mamba_chunk_scan_combined, call, {"y": dy}))
-    assert kept > 0
+    assert_some(kept)
     want = gradients(m3.mamba_chunk_scan_combined, map_tensors(torch.Tensor.double, call), {"y": dy})
     assert_close(got, want, torch.bfloat16)

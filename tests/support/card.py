@@ -1,6 +1,7 @@
 """Watching a card: stray writes, synchronisation and peak memory."""
 
 import contextlib
+import gc
 
 import torch
 
@@ -31,6 +32,7 @@ def capture(function):
 
 def peak_bytes(function):
     """The most device memory that `function` holds at once, its results included."""
+    gc.collect()  # or tensors that earlier tests left in cycles may be freed meanwhile, and hide as much
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     function()
