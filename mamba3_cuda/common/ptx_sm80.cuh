@@ -283,10 +283,18 @@ __device__ __forceinline__ void add_global(float* to, float value) {
   asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(to), "f"(value) : "memory");
 }
 
-__device__ __forceinline__ void add_global_if(bool wanted, float* to, float value) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p red.relaxed.gpu.global.add.f32 [%1], %2; }" ::"r"(
-                   static_cast<int>(wanted)),
-               "l"(to), "f"(value));
+// A whole, aligned vector. Only sm_90 and later have more than one element.
+template <int kCount>
+__device__ __forceinline__ void add_global(float* to, const float* x) {
+  if constexpr (kCount == 4) {
+    asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x[0]), "f"(x[1]), "f"(x[2]),
+                 "f"(x[3]));
+  } else if constexpr (kCount == 2) {
+    asm volatile("red.relaxed.gpu.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(x[0]), "f"(x[1]));
+  } else {
+    static_assert(kCount == 1);
+    add_global(to, x[0]);
+  }
 }
 
 }  // namespace mamba3::ptx

@@ -35,6 +35,12 @@ class alignas(8) Barrier {
                  : "memory");
   }
 
+  // Or the phase also waits for these bytes, if the warp that is to copy them has not arrived yet.
+  __device__ __forceinline__ void expect(int bytes) {
+    asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+
   // Vouches for all that the warp has done so far. All its lanes call this.
   __device__ __forceinline__ void arrive_warp() {
     __syncwarp();
@@ -125,11 +131,12 @@ __device__ __forceinline__ void store_box(const CUtensorMap& map, uint32_t from,
   asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5, %6}], [%1];" ::"l"(&map),
                "r"(from), "r"(x0), "r"(x1), "r"(x2), "r"(x3), "r"(x4)
                : "memory");
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
 // Waits until this thread's stores have read their shared memory.
 __device__ __forceinline__ void drain_stores() {
-  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 __device__ __forceinline__ void prefetch_bytes(const void* from, int bytes) {

@@ -115,11 +115,12 @@ MIXES = [
 ]
 
 
-def mlp(device, tokens, width, hidden, dtype=BF16):
+def mlp(device, tokens, width, hidden, dtype=BF16, trains=True):
     """Without gradients, up to eight tokens take our own products."""
     module = m3.GatedMLP(width, hidden, multiple_of=1, device=device, dtype=dtype)
     x = normal(device, dtype, tokens, width)
-    module(x).sum().backward()
+    if trains:
+        module(x).sum().backward()
     with torch.no_grad():
         module(m3.rms_norm(module(x), x[0]))
 
@@ -127,6 +128,8 @@ def mlp(device, tokens, width, hidden, dtype=BF16):
 MLPS = [
     Case(mlp, {"tokens": 1, "width": 8, "hidden": 8}),
     Case(mlp, {"tokens": 8, "width": 136, "hidden": 19, "dtype": torch.float16}),
-    Case(mlp, {"tokens": 3, "width": 2312, "hidden": 40}),
+    Case(mlp, {"tokens": 3, "width": 2312, "hidden": 40, "trains": False}),
+    # With a kernel filter, racecheck crashes in cuBLAS's product of this size, in a program of torch alone too.
+    Case(mlp, {"tokens": 3, "width": 2312, "hidden": 40}, ("synccheck", "initcheck", "memcheck")),
     Case(mlp, {"tokens": 9, "width": 5, "hidden": 33, "dtype": F32}),
 ]

@@ -67,7 +67,7 @@ class PanelGradient {
   __device__ __forceinline__ PanelGradient(const BackwardContext& p, int panel, bool is_turned, const Place& at)
       : p_(p), at_(at), panel_(panel), is_turned_(is_turned) {}
 
-  // dk comes as dS' V'. turns() gives the head's cos and sin.
+  // dk comes as dS' V', which may still be under way. turns() gives the head's cos and sin.
   // Leaves cross(Q, dQ) + cross(K, dK) in `crosses`, and returns the edge's cross.
   template <class Scores, class Turns>
   __device__ __forceinline__ float add_head(const Head<R>& head, const Scores& scores, Fragments (&keys)[2],
@@ -78,17 +78,17 @@ class PanelGradient {
     const bool cancels = head.times.has(head.times.kCancels), has_unit = head.times.has(head.times.kHasUnit);
     const bool ends_sequence = p_.dfinal.k && head.work.slice == 0 && head.work.remaining <= C::kTokens;
 
+    // dK' / unit = dS' V' to_end + Q' scores
+    const TokenFactors<R> to_end(head.times.scalars.to_end, at_);
+    scores.template finish<0>(dk);
+    keep_in_place(p_, [&] {
+#pragma unroll
+      for (int i = 0; i < 32; ++i) dk[i] *= to_end[i];
+    });
     OwnDots own_dots{};
     if constexpr (!Scores::kHasSweepsKeys) {
       if (__builtin_expect(cancels, false)) own_dots = find_own_dots(head, scores, q, k);
     }
-
-    // dK' / unit = dS' V' to_end + Q' scores
-    keep_in_place(p_, [&] {
-      const TokenFactors<R> to_end(head.times.scalars.to_end, at_);
-#pragma unroll
-      for (int i = 0; i < 32; ++i) dk[i] *= to_end[i];
-    });
     scores.start_state(dq);
     scores.start_keys(dk, q);
     scores.template finish<1>(dq);
@@ -275,22 +275,23 @@ class PanelGradient {
   // order is fixed.
   template <bool kAdds>
   __device__ __forceinline__ void write_bias_sums(const GradientWork& work, int step, const float* sums) const {
-    const char* first = reinterpret_cast<const char*>(work.bias_sums[step]);
-    const uint32_t pitch = padded_columns(p_.shape), half_apart = p_.options.interleaved ? 1 : p_.shape.d_state / 2;
+    if (!p_.buffers.bias_sums) return;
+    constexpr int kWidth = R < 4 ? R : 4;
+    struct alignas(4 * kWidth) Vector {
+      float x[kWidth];
+    };
+    float* to = work.bias_sums[step] + (kThreads * panel_ + at_.thread) * R;
 #pragma unroll
-    for (int i = 0; i < R; ++i) {
-      const uint32_t place = bias_place_ / 8 + i / 2 * pitch + i % 2 * half_apart;
-      float* to = reinterpret_cast<float*>(const_cast<char*>(ptx::displace(first, place, sizeof(float))));
-      const bool exists = i / 2 < bias_place_ % 8;
-      kAdds ? ptx::add_global_if(exists, to, sums[i]) : ptx::store_global_if(exists, to, sums[i]);
+    for (int i = 0; i < R; i += kWidth) {
+      if constexpr (kAdds) {
+        ptx::add_global<kWidth>(to + i, sums + i);
+      } else {
+        Vector vector;
+#pragma unroll
+        for (int j = 0; j < kWidth; ++j) vector.x[j] = sums[i + j];
+        *reinterpret_cast<Vector*>(to + i) = vector;
+      }
     }
-  }
-
-  // The place of the thread's first such sum, times 8, plus the number of its ranks that exist.
-  __device__ __forceinline__ uint32_t find_bias_place() const {
-    const int first_rank = R * at_.c / 2 % R, ranks = min(max(p_.shape.rank - first_rank, 0), (R + 1) / 2);
-    const int place = (at_.c / 2 * p_.shape.rank + first_rank) * padded_columns(p_.shape) + column(R * at_.c % 2);
-    return kept(p_.buffers.bias_sums && has_pair() ? 8 * place + ranks : 0);
   }
 
   __device__ __forceinline__ void write_key_sums(const GradientWork& work) const {
@@ -316,7 +317,6 @@ class PanelGradient {
   const Place& at_;
   const int panel_;
   const bool is_turned_;
-  const uint32_t bias_place_ = find_bias_place();
   Accumulator sums_[2] = {};  // dq' and dk'
 };
 

@@ -150,15 +150,14 @@ class PhaseGradients {
                                       const OwnRows<R>& kept_rates, OwnRows<R>& kept_drates,
                                       PhaseSums<R>& dsteps) const {
     const GradientWork& work = head.work;
-    turning = row_sum(turning);
     if (p_.buffers.angle_offsets && work.slice == 0) [[unlikely]] {
       const int64_t first = work.state(p_.shape, head.step) * angle_pitch(p_.shape.d_state);
-      turning += p_.buffers.angle_offsets[first + angle(head)];
+      if (at_.c == 0) turning += p_.buffers.angle_offsets[first + angle(head)];
     }
     float dturns[C::kOwn];
 #pragma unroll
     for (int i = 0; i < C::kOwn; ++i) dturns[i] = -crosses[i];
-    sum_along_tokens<false>(dturns, turning, at_);
+    sum_along_tokens<false>(dturns, row_sum(turning), at_);
 
     alignas(16) float rates[C::kOwn], drates[C::kOwn];
     kept_rates.get(rates, at_), kept_drates.get(drates, at_);

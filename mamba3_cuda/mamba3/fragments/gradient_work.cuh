@@ -51,7 +51,7 @@ struct GradientWork : TileWork {
     angle_sums = floats(buffers.angle_sums,
                         angle_part * part_floats + panel * plane + (row * shape.seqlen + token) * kBlockAngles,
                         p.angles_per_head ? strands * part_floats : 0);
-    const int64_t strand_floats = 2 * shape.rank * padded_columns(shape);
+    const int64_t strand_floats = 2 * padded_rank(shape) * padded_columns(shape);
     bias_sums = floats(buffers.bias_sums, ((bias_item * shape.heads + first_head) * strands + slice) * strand_floats,
                        strands * strand_floats);
   }

@@ -129,13 +129,13 @@ struct Unturned {};
 // Makes a block of a warp's 16 rows of Q' or K', not yet turned, from what KeyCopier left. One product with the sorting
 // matrix transposes it, sorts it, widens it and adds the bias, in place of sixteen other instructions.
 template <class T, int R>
-__device__ __forceinline__ void widen_keys(float* x, const KeyTile& raw, int block, const KeyLayout& layout,
-                                           Fragment sorting, const RowFactors<R>& bias, const Place& at) {
+__device__ __forceinline__ void widen_keys(float* x, Fragment copied, int block, Fragment sorting,
+                                           const RowFactors<R>& bias) {
   // Adding zero makes a copy that ptxas keeps in a register of its own. It would otherwise copy all four for each
   // product.
 #pragma unroll
   for (int k = 0; k < 8; ++k) x[k] = k % 2 ? __fadd_rn(bias[8 * block + k], 0) : bias[8 * block + k];
-  multiply<T>(x, 0, sorting, layout.as_copied(raw, at.warp, block));
+  multiply<T>(x, 0, sorting, copied);
 }
 
 // Makes a warp's 16 rows of Q' and K'.
@@ -149,7 +149,7 @@ __device__ __forceinline__ void make_keys(Fragments (&keys)[2], const KeyTile (&
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       float x[8];
-      widen_keys<T>(x, raw[side], block, layout, sorting, bias[side], at);
+      widen_keys<T>(x, layout.as_copied(raw[side], at.warp, block), block, sorting, bias[side]);
       if constexpr (!std::is_same_v<Turns, Unturned>) {
 #pragma unroll
         for (int k = 0; k < 8; k += 4) {

@@ -4,8 +4,7 @@
 //   w_t     = gamma_t + (1 - sigmoid(trap_t+1)) dt_t+1
 //   cs_t    = sum of the tile's log decays up to t
 //
-// One warpgroup computes it. Each warp takes a quarter of the tokens; a lane stands for one of them in the scalars, and
-// for one of a block of 32 angles in the phases.
+// One warp makes the scalars, and each of four makes the phases of eight angles. So all sums along time stay in a warp.
 #pragma once
 
 #include "mamba3/algebra.cuh"
@@ -19,13 +18,11 @@ namespace mamba3::hopper {
 template <int kTokens>
 struct alignas(16) Turns {
   uint32_t pairs[kTokens][kBlockAngles];
-};
 
-// What the warps tell each other.
-struct alignas(16) ClockTotals {
-  float phase[2][4][kBlockAngles];
-  float decay[2][4];
-  float dt[4][32];  // only a warp's own lanes
+  // The four quarters of the tokens are written at once, to different banks. Four tokens are read with one column.
+  static __device__ __forceinline__ uint32_t column(uint32_t token, uint32_t angle) {
+    return angle ^ token / (kTokens < 16 ? 4 : kTokens / 4) * 8;
+  }
 };
 
 // The tokens that one head sees from a tile's first to the end of the sequence.
@@ -33,213 +30,247 @@ struct Stretch {
   int row, head, token, remaining;
 };
 
-// A place in a side input, which moves by the same distance at every step.
-class Walker {
+// The tokens of one head in a side input.
+class Timeline {
  public:
   template <int kDims>
-  __device__ __forceinline__ Walker(const View<kDims>& view, int64_t offset, int64_t step)
-      : shift_(view.element == Element::kFloat32 ? 2 : 1),
-        place_(static_cast<const char*>(view.data) + (offset << shift_)),
-        step_(step << shift_) {}
+  __device__ __forceinline__ Timeline(const View<kDims>& view, int token_axis, int64_t offset)
+      : shift(view.element == Element::kFloat32 ? 2 : 1),
+        pitch(uint32_t(view.stride[token_axis]) << shift),
+        first(static_cast<const char*>(view.data) + (offset << shift)) {}
 
-  __device__ __forceinline__ void advance() { place_ += step_; }
-  __device__ __forceinline__ void move_by(int64_t elements) { place_ += elements << shift_; }
-  __device__ __forceinline__ bool wide() const { return shift_ == 2; }
-  __device__ __forceinline__ const char* place(int steps_back) const { return place_ - steps_back * step_; }
+  // Of (B, H, S).
+  __device__ __forceinline__ Timeline(const View<3>& view, const Stretch& tile)
+      : Timeline(view, 2, view.offset(tile.row, tile.head)) {}
 
-  // Only one of the loads happens. Given one register, the second would still wait for the first.
-  __device__ __forceinline__ void fetch(bool wanted) {
-    wide_bits_ = ptx::load_global_if<uint32_t>(wanted && wide(), place_);
-    narrow_bits_ = ptx::load_global_if<uint16_t>(wanted && !wide(), place_);
-  }
+  __device__ __forceinline__ const char* operator[](uint32_t token) const { return ptx::displace(first, pitch, token); }
+  __device__ __forceinline__ bool is_wide() const { return shift == 2; }
 
-  template <class T>
-  __device__ __forceinline__ float fetched() const {
-    return __uint_as_float(wide_bits_ + __float_as_uint(unpack<T>(narrow_bits_).x));
-  }
-
- private:
-  int shift_;
-  const char* place_;
-  int64_t step_;
-  uint32_t wide_bits_, narrow_bits_;
+  int shift;
+  uint32_t pitch;
+  const char* first;
 };
 
-// With kHasRates, the angles are rates already: float32, with a whole block to each token.
-template <class T, int kTokens, bool kHasRates = false>
-class Clock {
+struct Timelines {
+  Timeline adt, dt, trap, angle;
+
+  __device__ __forceinline__ Timelines(const Inputs& in, const Stretch& tile, int own_angle)
+      : adt(in.adt, tile), dt(in.dt, tile), trap(in.trap, tile), angle(in.angles, 1, in.angles.offset(tile.row, 0, tile.head, own_angle)) {}
+};
+
+// A thread's kCount neighbouring tokens of a Timeline, in two halves: `fetch` only starts the loads. Past the end of
+// the sequence they are zero, so that those tokens neither decay, turn nor add.
+template <class T, int kCount>
+class Run {
  public:
-  static constexpr int kOwn = kTokens / kGroupWarps;
-  static_assert(kOwn * kGroupWarps == kTokens && kOwn < 32, "a lane for each token, and one for the token after them");
-  static_assert(kBlockAngles == 32, "a lane for each angle of a block");
-
-  struct Rates {
-    float of[kOwn];
-  };
-
-  // Each `advance` moves on from `first` by `heads` and `tokens`.
-  __device__ __forceinline__ Clock(const Shape& shape, const Inputs& in, const Options& options, const Stretch& first,
-                                   int heads, int tokens, ClockTotals& totals, int barrier, const Place& at)
-      : shape_(shape),
-        in_(in),
-        options_(options),
-        totals_(totals),
-        barrier_(barrier),
-        at_(at),
-        own_token_(kOwn * at.warp + at.lane),
-        adt_(walker(in.adt, first, heads, tokens)),
-        dt_(walker(in.dt, first, heads, tokens)),
-        trap_(walker(in.trap, first, heads, tokens)),
-        angles_(in.angles, in.angles.offset(first.row, first.token + kOwn * at.warp, first.head, at.lane),
-                in.angles.offset(0, tokens, heads)) {
+  // `count` of them exist.
+  __device__ __forceinline__ void fetch(const Timeline& line, int token, int count) {
+    const auto fetch_as = [&]<class Bits>(Bits, uint32_t (&bits)[kCount], bool wanted) {
+      // Each address comes from the last. ptxas would keep the multiples of the pitch in registers.
+      const char* from = line[token];
 #pragma unroll
-    for (int warp = 0; warp < 3; ++warp) is_earlier_[warp] = __uint_as_float(kept(__float_as_uint(warp < at.warp)));
-    const int angle = at.lane / kOwn * kOwn * shape.angles / 32;
-    angles_spread_ = in.angles.offset(0, at.lane % kOwn, 0, angle - int(at.lane)) * (angles_.wide() ? 4 : 2);
-  }
-
-  __device__ __forceinline__ void advance() { adt_.advance(), dt_.advance(), trap_.advance(), angles_.advance(); }
-
-  __device__ __forceinline__ void move_by(int rows, int tokens) {
-    const auto move = [&](Walker& walker, const View<3>& view) { walker.move_by(view.offset(rows, 0, tokens)); };
-    move(adt_, in_.adt), move(dt_, in_.dt), move(trap_, in_.trap);
-    angles_.move_by(in_.angles.offset(rows, tokens));
-  }
-
-  // The fetches only start the loads, which the next `begin_tile` or `rates` will use. Past the end of the
-  // sequence all inputs are zero, so that those tokens neither decay, turn nor add.
-  __device__ __forceinline__ void fetch_steps(int remaining) {
-    const bool wanted = at_.lane <= kOwn && own_token_ < remaining;
-    adt_.fetch(wanted), dt_.fetch(wanted), trap_.fetch(wanted);
-  }
-
-  // A fetch comes too late to cover a trip to a busy DRAM. `remaining` is that of the step that is `ahead`.
-  __device__ __forceinline__ void prefetch(int ahead, int remaining) const {
-    const bool wanted = kOwn * at_.warp + at_.lane % kOwn < remaining;
-    if (wanted && at_.lane < kOwn) {
-      ptx::prefetch(adt_.place(-ahead)), ptx::prefetch(dt_.place(-ahead)), ptx::prefetch(trap_.place(-ahead));
-    }
-    if (wanted && shape_.angles > 0) ptx::prefetch(angles_.place(-ahead) + angles_spread_);
-  }
-
-  __device__ __forceinline__ void fetch_angles(int remaining, int block, int steps_back = 0) {
-    const int count = kBlockAngles * block + at_.lane < shape_.angles ? remaining - kOwn * at_.warp : 0;
-    const auto fetch_as = [&]<class Bits>(Bits, bool whole) {
-      const char* first = angles_.place(steps_back) + kBlockAngles * block * in_.angles.stride[3] * sizeof(Bits);
-      const uint32_t pitch = kHasRates ? kBlockAngles : in_.angles.stride[1];
-#pragma unroll
-      for (int i = 0; i < kOwn; ++i) {
-        const char* from = kHasRates ? first + i * pitch * sizeof(Bits) : ptx::displace(first, pitch, i * sizeof(Bits));
-        raw_angles_[i] = kHasRates && whole ? *reinterpret_cast<const Bits*>(from)
-                                            : ptx::load_global_if<Bits>((whole ? 0 : i) < count, from);
-      }
+      for (int i = 0; i < kCount; ++i, from = ptx::displace(from, line.pitch, 1)) bits[i] = ptx::load_global_if<Bits>(wanted && i < count, from);
     };
-    if (remaining < kTokens) [[unlikely]] {
-      kHasRates || angles_.wide() ? fetch_as(uint32_t{}, false) : fetch_as(uint16_t{}, false);
+    if constexpr (kBranches) {
+      line.is_wide() ? fetch_as(uint32_t{}, bits_, true) : fetch_as(uint16_t{}, bits_, true);
     } else {
-      kHasRates || angles_.wide() ? fetch_as(uint32_t{}, true) : fetch_as(uint16_t{}, true);
+      fetch_as(uint32_t{}, bits_, line.is_wide()), fetch_as(uint16_t{}, narrow_bits_, !line.is_wide());
     }
   }
 
-  __device__ __forceinline__ void begin_tile() {
-    const float dt = dt_.fetched<T>();
-    totals_.dt[at_.warp][at_.lane] = dt;
-    gamma_ = sigmoid(trap_.fetched<T>()) * dt;
-    w_ = gamma_ + __shfl_down_sync(kAllLanes, dt - gamma_, 1);
-    cs_ = log_decay(adt_.fetched<T>());
+  // Of float32 tokens that are kPitch elements apart.
+  template <int kPitch>
+  __device__ __forceinline__ void fetch_floats(const Timeline& line, int token, int count) {
+    const uint32_t* first = reinterpret_cast<const uint32_t*>(ptx::displace(line.first, token, kPitch * sizeof(float)));
 #pragma unroll
-    for (int distance = 1; distance < kOwn; distance *= 4) {
-      // Three shuffles at a time, because each is slow to answer.
-      const float own = cs_;
-#pragma unroll
-      for (int i = 1; i < 4 && i * distance < kOwn; ++i) cs_ = ptx::add_lane_below(own, i * distance, cs_);
-    }
-    __syncwarp();
+    for (int i = 0; i < kCount; ++i) bits_[i] = ptx::load_global_if<uint32_t>(i < count, first + i * kPitch);
   }
 
-  // Of the fetched block of angles, in turns per unit of dt.
-  __device__ __forceinline__ Rates rates() const {
-    Rates rates;
-#pragma unroll
-    for (int i = 0; i < kOwn; ++i)
-      rates.of[i] = kHasRates ? __uint_as_float(raw_angles_[i]) : decode<T>(in_.angles, raw_angles_[i]);
-    if (kHasRates) return rates;
-    if (options_.squash_angles) [[likely]] {
-#pragma unroll
-      for (float& rate : rates.of) rate = squashed_rate(rate);
-    } else {
-#pragma unroll
-      for (float& rate : rates.of) rate = plain_rate(rate);
-    }
-    return rates;
-  }
+  __device__ __forceinline__ float fetched_float(int i) const { return __uint_as_float(bits_[i]); }
 
-  // Sums a block of phases over this warp's tokens.
-  __device__ __forceinline__ void sum_phases(const Rates& rates) {
-    float sum = 0;
-#pragma unroll
-    for (int i = 0; i < kOwn; ++i) phases_[i] = sum = fmaf(rates.of[i], totals_.dt[at_.warp][i], sum);
+  template <int kDims>
+  __device__ __forceinline__ float fetched(const View<kDims>& view, int i) const {
+    return kBranches ? decode<T>(view, bits_[i])
+                     : __uint_as_float(bits_[i] + __float_as_uint(unpack<T>(narrow_bits_[i]).x));
   }
-
-  // Joins the warps' sums. Takes the phase at the tile's start and returns the phase at its end.
-  __device__ __forceinline__ float exchange(float start) {
-    side_ ^= 1;
-    totals_.phase[side_][at_.warp][at_.lane] = phases_[kOwn - 1];
-    if (at_.lane == kOwn - 1) totals_.decay[side_][at_.warp] = cs_;
-    ptx::sync_threads(barrier_, kGroupThreads);
-    earlier_phase_ = start, earlier_decay_ = tile_decay_ = 0;
-#pragma unroll
-    for (int warp = 0; warp < 4; ++warp) {
-      const float phase = totals_.phase[side_][warp][at_.lane], decay = totals_.decay[side_][warp];
-      start += phase, tile_decay_ += decay;
-      if (warp < 3) earlier_phase_ += is_earlier_[warp] * phase, earlier_decay_ += is_earlier_[warp] * decay;
-    }
-    return wrap(start);
-  }
-
-  // This lane's angle goes to `column` for even tokens, and to `odd_column` for odd ones.
-  __device__ __forceinline__ void write(Turns<kTokens>& turns, uint32_t column, uint32_t odd_column) const {
-    const float earlier = wrap(earlier_phase_) * kTwoPi;
-#pragma unroll
-    for (int i = 0; i < kOwn; ++i) {
-      const float angle = fmaf(phases_[i], kTwoPi, earlier);
-      turns.pairs[kOwn * at_.warp + i][i % 2 ? odd_column : column] = pack<f16>(__cosf(angle), __sinf(angle));
-    }
-  }
-
-  __device__ __forceinline__ void write(Scalars<kTokens>& scalars) const {
-    if (at_.lane >= kOwn) return;
-    const int token = own_token_;
-    const float cs = earlier_decay_ + cs_;
-    scalars.dt[token] = totals_.dt[at_.warp][at_.lane];
-    scalars.cs[token] = cs;
-    scalars.w[token] = w_;
-    scalars.gamma[token] = gamma_;
-    scalars.from_start[token] = ptx::exp2(cs);
-    scalars.to_end[token] = ptx::exp2(tile_decay_ - cs) * w_;
-  }
-
-  __device__ __forceinline__ float tile_decay() const { return tile_decay_; }
 
  private:
-  __device__ __forceinline__ Walker walker(const View<3>& view, const Stretch& first, int heads, int tokens) const {
-    return {view, view.offset(first.row, first.head, first.token + own_token_), view.offset(0, heads, tokens)};
+  // Without a branch, each dtype has its own register. Given one, the second load would wait for the first.
+  static constexpr bool kBranches = kCount > 1;
+
+  uint32_t bits_[kCount], narrow_bits_[kCount] = {};
+};
+
+// The tokens of a tile, dealt out to the lanes of a warp in runs.
+template <int kTokens>
+struct LaneTokens {
+  static constexpr int kOwn = ceil_div(kTokens, 32), kLanes = kTokens / kOwn;
+
+  // Lanes without tokens repeat those of the first ones.
+  const int first;
+
+  explicit __device__ __forceinline__ LaneTokens(const Place& at) : first(at.lane % kLanes * kOwn) {}
+
+  __device__ __forceinline__ void store(float* by_token, const float (&x)[kOwn]) const {
+    if constexpr (kOwn == 2) {
+      store_pair(by_token + first, x[0], x[1]);
+    } else {
+      by_token[first] = x[0];
+    }
   }
+};
+
+// A tile's Scalars, from one warp.
+template <class T, int kTokens>
+class ScalarClock {
+ public:
+  __device__ __forceinline__ ScalarClock(const Inputs& in, const Place& at) : in_(in), at_(at), tokens_(at) {}
+
+  __device__ __forceinline__ void fetch(const Timelines& lines, const Stretch& tile) {
+    const int token = tile.token + tokens_.first, count = tile.remaining - tokens_.first;
+    adt_.fetch(lines.adt, token, count), dt_.fetch(lines.dt, token, count), trap_.fetch(lines.trap, token, count);
+  }
+
+  // Calls a whole tile into L2.
+  __device__ __forceinline__ void prefetch(const Timelines& lines, const Stretch& tile) const {
+    const int token = tile.token + tokens_.first;
+    ptx::prefetch(lines.adt[token]), ptx::prefetch(lines.dt[token]), ptx::prefetch(lines.trap[token]);
+  }
+
+  // Of the fetched tile.
+  __device__ __forceinline__ void write(Scalars<kTokens>& to) const {
+    float dt[kOwn], gamma[kOwn], w[kOwn], cs[kOwn], from_start[kOwn], to_end[kOwn];
+#pragma unroll
+    for (int i = 0; i <= kOwn; ++i) {
+      const float own_dt = dt_.fetched(in_.dt, i), own_gamma = sigmoid(trap_.fetched(in_.trap, i)) * own_dt;
+      if (i > 0) w[i - 1] = gamma[i - 1] + (own_dt - own_gamma);
+      if (i < kOwn) dt[i] = own_dt, gamma[i] = own_gamma, cs[i] = log_decay(adt_.fetched(in_.adt, i));
+    }
+    float sum = kOwn == 2 ? cs[0] + cs[kOwn - 1] : cs[0];
+#pragma unroll
+    for (int distance = 1; distance < kLanes; distance *= 4) {
+      // Three shuffles at a time, because each is slow to answer.
+      const float own = sum;
+#pragma unroll
+      for (int i = 1; i < 4 && i * distance < kLanes; ++i) sum = ptx::add_lane_below(own, i * distance, sum);
+    }
+    if constexpr (kOwn == 2) cs[0] = ptx::add_lane_below(sum, 1, cs[0]);
+    cs[kOwn - 1] = sum;
+    const float decay = __shfl_sync(kAllLanes, sum, kLanes - 1);
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) from_start[i] = ptx::exp2(cs[i]), to_end[i] = ptx::exp2(decay - cs[i]) * w[i];
+    if (at_.lane < kLanes) {
+      tokens_.store(to.dt, dt), tokens_.store(to.gamma, gamma), tokens_.store(to.w, w);
+      tokens_.store(to.cs, cs), tokens_.store(to.from_start, from_start), tokens_.store(to.to_end, to_end);
+    }
+  }
+
+ private:
+  static constexpr int kOwn = LaneTokens<kTokens>::kOwn, kLanes = LaneTokens<kTokens>::kLanes;
+
+  const Inputs& in_;
+  const Place& at_;
+  const LaneTokens<kTokens> tokens_;
+  Run<T, kOwn> adt_;
+  Run<T, kOwn + 1> dt_, trap_;  // w needs the token after
+};
+
+// A block of a tile's Turns, from a warpgroup. A thread has one angle at a quarter of the tokens. With kHasRates, the
+// angles are rates already: float32, with a whole block to each token.
+template <class T, int kTokens, bool kHasRates>
+class PhaseClock {
+ public:
+  static_assert(kBlockAngles == kGroupThreads / 4, "four lanes for each angle of a block");
+
+  // Only its own warp uses each row.
+  using Steps = float[kGroupWarps][kTokens];
+
+  __device__ __forceinline__ PhaseClock(const Shape& shape, const Inputs& in, const Options& options, Steps& steps, const Place& at)
+      : shape_(shape), in_(in), options_(options), steps_(steps[at.warp]), at_(at), tokens_(at) {}
+
+  static __device__ __forceinline__ int angle(int block, const Place& at) {
+    return kBlockAngles * block + at.thread / 4;
+  }
+
+  // That of its Timelines. It exists, for the sake of the prefetches.
+  __device__ __forceinline__ int loaded_angle() const { return kHasRates ? angle(0, at_) : min(angle(0, at_), shape_.angles - 1); }
+
+  __device__ __forceinline__ void fetch(const Timelines& lines, const Stretch& tile, int block) {
+    dt_.fetch(lines.dt, tile.token + tokens_.first, tile.remaining - tokens_.first);
+    fetch_angles(lines, tile, block);
+  }
+
+  __device__ __forceinline__ void fetch_angles(const Timelines& lines, const Stretch& tile, int block) {
+    const int token = tile.token + first_, count = tile.remaining - first_;
+    if constexpr (kHasRates) {
+      angles_.template fetch_floats<kBlockAngles>(lines.angle, token, count);
+    } else {
+      Timeline line = lines.angle;
+      if (block > 0) line.first += kBlockAngles * in_.angles.stride[3] << line.shift;
+      angles_.fetch(line, token, angle(block, at_) < shape_.angles ? count : 0);
+    }
+  }
+
+  // Calls into L2 the first block of a whole tile. The warp's eight angles are near each other.
+  __device__ __forceinline__ void prefetch(const Timelines& lines, const Stretch& tile) const {
+#pragma unroll
+    for (int i = 0; i < kOwn; i += 8) ptx::prefetch(lines.angle[tile.token + first_ + i + at_.g % kOwn]);
+  }
+
+  // Sums the fetched block. Takes the phase at the tile's start and returns the phase at its end.
+  __device__ __forceinline__ float sum(float start) {
+    float dt[LaneTokens<kTokens>::kOwn];
+#pragma unroll
+    for (int i = 0; i < tokens_.kOwn; ++i) dt[i] = dt_.fetched(in_.dt, i);
+    if (at_.lane < tokens_.kLanes) tokens_.store(steps_, dt);
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) phases_[i] = kHasRates ? angles_.fetched_float(i) : angles_.fetched(in_.angles, i);
+    if (!kHasRates && options_.squash_angles) [[likely]] {
+#pragma unroll
+      for (float& rate : phases_) rate = squashed_rate(rate);
+    } else if (!kHasRates) {
+#pragma unroll
+      for (float& rate : phases_) rate = plain_rate(rate);
+    }
+    __syncwarp();
+    const OwnSteps steps = reinterpret_cast<const OwnSteps*>(steps_)[at_.c];
+    float own = 0;
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) phases_[i] = own = fmaf(phases_[i], steps.of[i], own);
+    const float near = __shfl_xor_sync(kAllLanes, own, 1), far = __shfl_xor_sync(kAllLanes, own + near, 2);
+    earlier_ = wrap(start + (at_.c & 2 ? far : 0) + (at_.c & 1 ? near : 0)) * kTwoPi;
+    return wrap(start + (own + near + far));
+  }
+
+  // Of the last sum.
+  __device__ __forceinline__ void write(Turns<kTokens>& turns) const {
+    uint32_t* first = &turns.pairs[0][0] + first_turn_;
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      const float radians = fmaf(phases_[i], kTwoPi, earlier_);
+      first[i * kBlockAngles] = pack<f16>(__cosf(radians), __sinf(radians));
+    }
+  }
+
+ private:
+  static constexpr int kOwn = kTokens / 4;
+
+  struct alignas(kOwn < 4 ? 8 : 16) OwnSteps {
+    float of[kOwn];
+  };
 
   const Shape& shape_;
   const Inputs& in_;
   const Options& options_;
-  ClockTotals& totals_;
-  const int barrier_;
-  const Place at_;
-  const int own_token_;
-  Walker adt_, dt_, trap_, angles_;
-  float is_earlier_[3];    // 1 for the warps before this one
-  int64_t angles_spread_;  // bytes from this lane's angle to its share of all the warp's tokens
-  int side_ = 0;
-  uint32_t raw_angles_[kOwn];
-  float gamma_, w_, cs_, phases_[kOwn] = {};  // the sums start at this warp's first token
-  float earlier_phase_, earlier_decay_, tile_decay_;
+  float* const steps_;
+  const Place& at_;
+  const LaneTokens<kTokens> tokens_;
+  const int first_ = kOwn * at_.c;
+  const uint32_t first_turn_ = kept(first_ * kBlockAngles + Turns<kTokens>::column(first_, angle(0, at_)));
+  Run<T, LaneTokens<kTokens>::kOwn> dt_;
+  Run<T, kOwn> angles_;
+  float phases_[kOwn];  // in turns, from the thread's first token
+  float earlier_;       // in radians, up to it
 };
 
 }  // namespace mamba3::hopper

@@ -4,8 +4,8 @@
 //
 //   role          makes
 //   two panels    Q', K', dQ' and dK'; the gradients of the biases. Only the first has angles: a second that has some
-//                 goes to another block.
-//   tokens        loads; cos and sin; V; scores; the gradients of the scalars and the angles
+//                 goes to another block. The second's warps start the loads, even if the block has no such panel.
+//   tokens        cos and sin; V; scores; the gradients of the scalars and the angles
 //
 // They meet at these barriers. Each of the first five is a Ring, with a phase for each turn.
 //
@@ -14,10 +14,9 @@
 //   states_loaded  the copies    tokens     `states` have arrived
 //   scores_ready   tokens        panels     V, `heads`, the turns and `scores` are made; passes on those two;
 //                                           `sums` of two turns before have been read
-//   states_read    panels        tokens     the turn's `states` are free
-//   panels_done    panels        tokens     `sums` and the crosses are made; the turn's other buffers are free
-//   kTokenBarrier  tokens        tokens     V and the units are made; and later, `dsteps` are, and the token role has
-//                                           read its own Parts
+//   states_read    panels        loader     the buffers of the turn that comes two later are free
+//   panels_done    panels        tokens     `sums` and the crosses are made; `scores` is free
+//   kTokenBarrier  tokens        tokens     V and the units are made; and later, `dsteps` are
 //   a panel's      that panel    it         `raw_keys` are free; and later, they hold the next tile's
 //   the block's    all           all        what is of the block, and the rings are initialised
 #pragma once
@@ -68,7 +67,8 @@ __global__ void __launch_bounds__(kGradientThreads, 1) gradient_kernel(const __g
   if (threadIdx.x < 32) find_works(p, shared);
   if (threadIdx.x == 32) {
     ptx::prefetch_map(p.v_map);
-    shared.loaded.init_for_copies(1), shared.states_loaded.init_for_copies(1);
+    shared.loaded.init_for_copies(Loader<R>::kOtherCopies);
+    shared.states_loaded.init_for_copies(Loader<R>::kStateCopies);
     shared.scores_ready.init_for_warps(kGroupWarps);
     shared.states_read.init_for_warps(panels * kGroupWarps);
     shared.panels_done.init_for_warps(panels * kGroupWarps);
@@ -84,11 +84,11 @@ __global__ void __launch_bounds__(kGradientThreads, 1) gradient_kernel(const __g
 
   if (role == 2) {
     ptx::set_registers<Registers::kLaunched, Registers::kTokens>();
-    ptx::follow_earlier_grids();  // the panels need the sweeps only by way of this role
+    ptx::follow_earlier_grids();
     TokenRole<T, R>(p, shared, {}).run();
   } else {
     ptx::set_registers<Registers::kLaunched, Registers::kPanel>();
-    if (role < panels) panel_role<T, R>(p, shared, role);
+    panel_role<T, R>(p, shared, role);
   }
 }
 

@@ -32,7 +32,16 @@ struct StrandWeights {
 };
 
 // What is copied for each head, besides v.
-enum Part { kDy, kWeights, kOwnProducts, kScalars, kPhases, kState, kAdjointState, kParts };
+enum Part { kDy, kWeights, kOwnProducts, kScalars, kState, kAdjointState, kPhases, kParts };
+
+// What a turn is about.
+struct Task {
+  int tile, step;
+
+  __device__ __forceinline__ Task next(int heads) const {
+    return step + 1 < heads ? Task{tile, step + 1} : Task{tile + 1, 0};
+  }
+};
 
 // A layer is the panels of one slice that a block takes.
 struct Work : fragments::GradientWork {

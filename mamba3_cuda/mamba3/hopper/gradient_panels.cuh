@@ -2,7 +2,7 @@
 // here are its products.
 #pragma once
 
-#include "mamba3/hopper/gradient_layout.cuh"
+#include "mamba3/hopper/gradient_loader.cuh"
 
 namespace mamba3::hopper::gradient {
 
@@ -123,17 +123,17 @@ __device__ __forceinline__ fragments::Edge contract_states(const Fragments (&sta
   return fragments::Edge::of_states(block, decay, at);
 }
 
-// As fragments::make_keys, but with one code for both panels, and so with a branch around the turning.
+// As fragments::make_keys, but with one code for both panels, and so with a branch around the turning. `keys` come as
+// they were copied.
 template <class T, int R, class ReadTurns>
-__device__ __forceinline__ void make_keys(Fragments (&keys)[2], const fragments::KeyTile (&raw)[2],
-                                          const fragments::KeyLayout& layout, Fragment sorting,
+__device__ __forceinline__ void make_keys(Fragments (&keys)[2], Fragment sorting,
                                           const fragments::RowTable<R> (&biases)[2], bool is_turned,
                                           ReadTurns read_turns, const Place& at) {
   const fragments::RowFactors<R> bias[2] = {biases[kQuerySide].own(at), biases[kKeySide].own(at)};
   Accumulator sides[2];
 #pragma unroll
   for (int i = 0; i < 2 * kBlocks; ++i) {
-    fragments::widen_keys<T>(sides[i % 2] + i / 2 * 8, raw[i % 2], i / 2, layout, sorting, bias[i % 2], at);
+    fragments::widen_keys<T>(sides[i % 2] + i / 2 * 8, keys[i % 2][i / 2], i / 2, sorting, bias[i % 2]);
   }
   if (is_turned) {
     const Turns<R> turns = read_turns();
@@ -157,8 +157,19 @@ __device__ __forceinline__ void panel_role(const GradientParams& p, Memory<R>& s
   auto& raw_keys = shared.raw_keys[index];
   const auto sync = [&] { ptx::sync_threads(kFirstPanelBarrier + index, kGroupThreads); };
 
-  if (tiles > 0) fragments::fill_keys<R>(raw_keys, p, shared.works[0], own_panel, {});
-  Panel(p, own_panel, is_turned, {}).clear_bias_sums(shared.works[0]);
+  const bool has_panel = index < gradient_panels(p.shape), loads = index == 1;
+  if (has_panel) {
+    if (tiles > 0) fragments::fill_keys<R>(raw_keys, p, shared.works[0], own_panel, {});
+    Panel(p, own_panel, is_turned, {}).clear_bias_sums(shared.works[0]);
+  }
+  Loader<R> loader(p, shared, tiles, heads);
+  if (loads) {
+    const Place at;
+    ptx::follow_earlier_grids();  // the other panel needs the sweeps only by way of these loads
+#pragma unroll 1
+    for (int turn = 0; turn < (has_panel ? 2 : tiles * heads); ++turn) loader.load(turn, at.warp);
+  }
+  if (!has_panel) return;
   uint32_t turn = 0;
 #pragma unroll 1
   for (int tile = 0; tile < tiles; ++tile) {
@@ -179,14 +190,16 @@ __device__ __forceinline__ void panel_role(const GradientParams& p, Memory<R>& s
         angles.turns_then_crosses.get(turns.pairs, at);
         return turns;
       };
-      shared.scores_ready.wait(turn);
       Fragments states[2], keys[2];
+#pragma unroll
+      for (int i = 0; i < 2 * kBlocks; ++i) keys[i % 2][i / 2] = layout.as_copied(raw_keys[i % 2], at.warp, i / 2);
+      shared.scores_ready.wait(turn);
       reader.read(states, shared.states[turn % 2]);
       shared.states_read[turn].arrive_warp();
+      if (loads) loader.load(turn + 2, at.warp);
       // These come first, because mma.sync would queue behind the products.
       fragments::Edge edge = contract_states<T>(states, head.times.scalars.decay(), at);
-      make_keys<T>(keys, raw_keys, layout, shared.sorting[at.lane], shared.weights[stage].biases[own_panel], is_turned,
-                   read_turns, at);
+      make_keys<T>(keys, shared.sorting[at.lane], shared.weights[stage].biases[own_panel], is_turned, read_turns, at);
       edge.dot = __uint_as_float(kept(__float_as_uint(edge.dot)));  // or it is made later, and holds the states
 
       // dk = dS' V'
@@ -196,7 +209,6 @@ __device__ __forceinline__ void panel_role(const GradientParams& p, Memory<R>& s
       multiply<T>(dx[kKeySide], states[1], [&](int i) { return shared.values[stage].tile.over_columns(i); }, false);
       wgmma::commit();
       const GroupScores<T> scores{shared.scores[turn % 2], shared.dy[stage], states[0]};
-      scores.template finish<0>(dx[kKeySide]);
 
       alignas(16) typename Panel::Crosses crosses;
       const float turning =

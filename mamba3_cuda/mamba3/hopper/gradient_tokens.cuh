@@ -1,9 +1,10 @@
-// The role of the gradient kernel that works per token. It feeds the panels, and differentiates the scalars and the
-// angles from the sums that they leave.
+// The role of the gradient kernel that works per token. It makes the panels' operands, and differentiates the scalars
+// and the angles from the sums that they leave.
 #pragma once
 
 #include "mamba3/hopper/gradient_layout.cuh"
 #include "mamba3/hopper/mask.cuh"
+#include "mamba3/scan/factors.cuh"
 
 namespace mamba3::hopper::gradient {
 
@@ -13,27 +14,23 @@ class TokenRole {
   __device__ __forceinline__ TokenRole(const GradientParams& p, Memory<R>& shared, const Place& at)
       : p_(p), shared_(shared), at_(at) {}
 
-  // One loop from the first load to the last gradient, so that the code of each part is there once.
+  // One loop from the first scores to the last gradient, so that the code of each part is there once.
   __device__ __forceinline__ void run() const {
     const int turns = uniform(shared_.tiles) * heads_;
     if (turns == 0) return;
     for (auto& scores : shared_.scores) clear(scores, fragment_);
     shared_.drates.clear(at_);
-    Task finished{}, prepared{}, waiting{}, loaded{};
+    Task finished{}, prepared{};
 #pragma unroll 1
-    for (int turn = -2; turn <= turns; ++turn) {
-      if (turn >= 0 && turn < turns) prepare(turn, prepared);
-      if (turn == turns) sync();  // in place of the one in `prepare`
-      if (turn >= 1) shared_.panels_done.wait(turn - 1);
-      if (turn >= 1 && is_turned_) add_angles(turn - 1, finished);
-      sync();
-      if (at_.warp >= kLoadingWarp) {
-        if (turn + 2 < turns) load(turn + 2, loaded);
-      } else if (turn >= 1) {
+    for (int turn = 0; turn <= turns; ++turn) {
+      turn < turns ? prepare(turn, prepared) : sync();  // `prepare` has one too
+      if (turn > 0) {
+        shared_.panels_done.wait(turn - 1);
+        if (is_turned_) add_angles(turn - 1, finished), sync();
         write_step_gradients(p_, head_of(turn - 1, finished), shared_.sums[(turn - 1u) % 2], shared_.dsteps, at_);
+        __syncwarp();
       }
-      __syncwarp();
-      finished = prepared, prepared = waiting, waiting = loaded, loaded = after(loaded);
+      finished = prepared, prepared = prepared.next(heads_);
     }
   }
 
@@ -41,17 +38,8 @@ class TokenRole {
   using C = fragments::Columns<R>;
   static constexpr int kTokens = Memory<R>::kTokens, kStages = Memory<R>::kStages;
   // A warp takes ten cycles for an instruction here, so jobs for one warp go to different ones: the first write the
-  // gradients of the scalars while the last load.
-  static constexpr int kLoadingWarp = 2, kStatesWarp = 3, kFirstUnitWarp = kTokens > 32 ? 2 : 3;
-
-  // What a turn is about.
-  struct Task {
-    int tile, step;
-  };
-
-  __device__ __forceinline__ Task after(Task task) const {
-    return task.step + 1 < heads_ ? Task{task.tile, task.step + 1} : Task{task.tile + 1, 0};
-  }
+  // gradients of the scalars while the last take the units.
+  static constexpr int kFirstUnitWarp = kTokens > 32 ? 2 : 3;
 
   __device__ __forceinline__ Head<R> head_of(uint32_t turn, Task task) const {
     return {shared_.works[task.tile], task.step, shared_.heads[turn % 4]};
@@ -68,28 +56,6 @@ class TokenRole {
   }
 
   __device__ __forceinline__ void sync() const { ptx::sync_threads(kTokenBarrier, kGroupThreads); }
-
-  // A lane for each Part.
-  __device__ __forceinline__ void load(uint32_t turn, Task task) const {
-    const Work& work = shared_.works[task.tile];
-    const bool takes_states = at_.warp == kStatesWarp;
-    ptx::Barrier& loaded = takes_states ? shared_.states_loaded[turn] : shared_.loaded[turn];
-    if (takes_states) {
-      shared_.states_read.template wait_before<2>(turn);
-      if (ptx::elect()) loaded.arrive_expecting(2 * p_.state_bytes);
-    } else if (ptx::elect()) {
-      loaded.arrive_expecting(sizeof(Tile<kTokens>) + sizeof(shared_.dy[0]) + sizeof(StrandWeights<R>) +
-                              sizeof(shared_.own_products[0]) + sizeof(Scalars<kTokens>) + sizeof(shared_.phases[0]));
-      ptx::load_box(shared_.values[turn % kStages].raw_address(), p_.v_map, loaded, kChannels * work.slice, work.token,
-                    0, work.first_head + task.step, work.row);
-    }
-    __syncwarp();
-    if (at_.lane < kParts && (at_.lane >= kState) == takes_states) {
-      const auto to = shared_.destinations[at_.lane];
-      const uint32_t entry = to.entries == kStages ? turn % kStages : turn & (to.entries - 1);
-      ptx::load_bytes(to.first + entry * to.entry_bytes, work.parts[at_.lane][task.step], to.bytes, loaded);
-    }
-  }
 
   // V = v mimo_v, and zero past the end. A thread has eight channels of four rows of one rank.
   __device__ __forceinline__ void make_values(uint32_t stage, int remaining) const {
@@ -110,8 +76,13 @@ class TokenRole {
     for (int i = 0; i < 4; ++i) {
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        const float2 v = unpack<T>(words[i][j]);
-        words[i][j] = pack<T>(v.x * w[2 * j], v.y * w[2 * j + 1]);
+        uint32_t& word = words[i][j];
+        if constexpr (std::is_same_v<T, bf16>) {
+          word = scan::add_factored<T>(multiply_pairs<T>(word, __float_as_uint(w[2 * j + 1])), __uint_as_float(word),
+                                       w[2 * j]);
+        } else {
+          word = pack<T>(unpack<T>(word).x * w[2 * j], unpack<T>(word).y * w[2 * j + 1]);
+        }
       }
       ptx::store_shared<4>(shared_.values[stage].tile.address() + down(Tile<kRows>::offset(first_row, column), i),
                            words[i]);

@@ -5,7 +5,8 @@
 // It applies to accumulators whose rows are queries, in blocks of 16 columns: eight elements to a thread.
 #pragma once
 
-#include "mamba3/hopper/clock.cuh"
+#include "mamba3/hopper/tile.cuh"
+#include "mamba3/scan/scalars.cuh"
 
 namespace mamba3::hopper {
 

@@ -40,18 +40,16 @@ BackwardSpec backward(const Shape& shape, const Device&) {
           .stateless_record_bytes = record_bytes(padded_rank(shape), false),
           .state_bytes = state_bytes(shape),
           .longest_run = most_gradient_tiles(shape.rank),
+          .sums_biases_by_pair = true,
           .reads_strand_weights = true};
 }
 
-// The launch costs about as much as it saves on twenty tiles. From rank 2 on, the sweep has time to spare for it.
-bool can_squash_ahead(const Shape& shape) {
-  return shape.rank == 1 && shape.angles > 0 && angle_blocks(shape) == 1 && shape.heads >= 16;
-}
+bool can_squash_ahead(const Shape& shape) { return shape.angles > 0 && angle_blocks(shape) == 1 && shape.heads >= 16; }
 
-bool is_long(const Split& split) { return split.time >= 24 + kWaveCost; }
-
-float* take_rates(Arena& arena, const Shape& shape, bool are_wanted) {
-  return are_wanted && can_squash_ahead(shape) ? arena.take<float>(shape.batch * shape.seqlen * kBlockAngles) : nullptr;
+// The launch costs about as much as it saves on 1,500 tokens. It changes no bit.
+float* take_rates(Arena& arena, const Shape& shape, const Split& split, bool are_wanted) {
+  const bool pays = (split.time - kWaveCost) * tile_tokens(shape) >= 1536 && can_squash_ahead(shape);
+  return are_wanted && pays ? arena.take<float>(shape.batch * shape.seqlen * kBlockAngles) : nullptr;
 }
 
 // A head of two slices borrows from the panel kernels the snapshot of a pool.
@@ -61,14 +59,13 @@ Staging take_forward_staging(Arena& arena, const Shape& shape, const Device& dev
   Staging staging = takes_snapshot
                         ? portable::kSpec.take_forward_staging(arena, shape, device, split, {.in_place = true})
                         : Staging{};
-  // The clock has other code for rates, so a batch-invariant call takes them at every length.
-  staging.rates = take_rates(arena, shape, needs.squashes_shared_angles && (is_long(split) || needs.batch_invariant));
+  staging.rates = take_rates(arena, shape, split, needs.squashes_shared_angles);
   return staging;
 }
 
 Staging take_backward_staging(Arena& arena, const Shape& shape, const BackwardSchedule& schedule,
                               const BackwardNeeds& needs) {
-  return {.rates = take_rates(arena, shape, needs.squashes_shared_angles && is_long(schedule.split))};
+  return {.rates = take_rates(arena, shape, schedule.split, needs.squashes_shared_angles)};
 }
 
 }  // namespace

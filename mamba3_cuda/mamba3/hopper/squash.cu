@@ -1,4 +1,4 @@
-// The kernel ahead of a long sweep at rank 1. It takes the tanh of shared angles once, and not once for each head.
+// The kernel ahead of a long sweep. It takes the tanh of shared angles once, and not once for each head.
 #include "mamba3/algebra.cuh"
 #include "mamba3/hopper/kernels.h"
 

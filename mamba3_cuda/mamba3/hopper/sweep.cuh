@@ -17,21 +17,23 @@
 //   scores     (Q K') * M; its first warp is the porter, which loads v, z and dy and stores the output
 //   state      the products above, and the pass's ending
 //
-// They meet at these barriers. Each but the last four is a Ring, with a phase for each tile or, in the case of the
-// turns, for each block of angles. A role arrives with all four warps, and a copy with one lane and its bytes.
+// They meet at these barriers. Each but the last three is a Ring, with a phase for each tile or, in the case of
+// turns_free, for each block of angles. A role arrives with all four warps, and a copy with one lane and its bytes.
 //
 //   barrier            who arrives          who waits                    what is guarded
-//   keys_loaded        the clock's copies   rotation                     `keys` holds q and k
-//   turns_ready        clock                rotation                     `turns` is made; by a tile's last, `scalars`
+//   keys_loaded        clock, its copies    rotation                     `keys` holds q and k; a block of `turns` is
+//   made later_turns_ready  clock                rotation                     the tile's other block is made, if it has
+//   two;
+//                                                                        with its last block, `scalars` is made
 //   turns_free         rotation             clock, 2 blocks later        `turns` is free
-//   keys_ready         rotation             scores; state, in a summary  `keys` holds Q and K; passes on turns_ready
-//   scores_ready       scores               state                        `scores` is made; passes on keys_ready
-//   values_loaded      the porter's copies  state                        `values` holds v, z and dy
+//   keys_ready         rotation             scores; state, in a summary  `keys` holds Q and K; passes on those two
+//   scores_ready       scores               state                        `scores` is made; passes on keys_ready and
+//                                                                        values_loaded
+//   values_loaded      the porter's copies  scores; summary's state      `values` holds v, z and dy
 //   tile_done          state                clock, kKeyStages later      `keys` and `scalars` are free
 //                                           scores, 2 tiles later        `scores` is free
 //                                           porter                       `values` holds the output, and then is free
 //   column_sums_ready  both blocks' copies  state                        `column_sums`, for a norm over a cluster
-//   kClockBarrier      clock                clock                        `totals`
 //   kStateBarrier      state                state                        `previous_key`; `column_sums` in a lone block
 //   the block's        all                  all                          `bundle`, `works`, `courses` and the rings
 //   the cluster's      all of both blocks   all of both blocks           the other block's rings are initialised
@@ -57,8 +59,7 @@ struct ValueOperand {
   uint32_t packed[16];
   TokenFragment<S> v;
 
-  template <bool kUsual>
-  __device__ __forceinline__ ValueOperand(const TileContext<S, kUsual>& t, uint32_t dy_fragment) {
+  __device__ __forceinline__ ValueOperand(const auto& t, uint32_t dy_fragment) {
     if constexpr (S::kBackwards) {
 #pragma unroll
       for (int block = 0; block < 4; ++block) {
@@ -69,15 +70,14 @@ struct ValueOperand {
     }
   }
 
-  template <bool kUsual>
-  __device__ __forceinline__ void finish(const TileContext<S, kUsual>& t) {
+  __device__ __forceinline__ void finish(const auto& t) {
     if constexpr (S::kBackwards) {
 #pragma unroll
       for (int i = 0; i < 32; ++i) exact[i] = pick(unpack<T>(packed[i / 2]), i % 2);
     } else {
 #pragma unroll
       for (int i = 0; i < 32; ++i) exact[i] = v[i % v.kCount], packed[i / 2] = v.words[i % v.kCount / 2];
-      if (S::R > 1 || (!kUsual && t.p.in.mimo_v)) {
+      if (S::R > 1 || (!t.kUsual && t.p.in.mimo_v)) {
         const RankFactors<S> mimo_v(t.shared.weights.v, t.at);
 #pragma unroll
         for (int i = 0; i < 32; ++i) exact[i] *= mimo_v[i];
@@ -121,40 +121,52 @@ class Update {
 };
 
 // A member's last tile is given up by state_role, which may need its last token.
-template <class S, bool kUsual>
-__device__ __forceinline__ void finish_step(const TileContext<S, kUsual>& t) {
+template <class S, TileCode kCode>
+__device__ __forceinline__ void finish_step(const TileContext<S, kCode>& t) {
   t.shared.tile_done[t.step].arrive_warp_if(t.step + 1 < t.course.end_step);
 }
 
-template <class S, bool kUsual>
-__device__ __forceinline__ void summarise_tile(float (&state)[S::N / 2], const TileContext<S, kUsual>& t,
-                                               uint32_t dy_fragment) {
+// Returns the tile's base-2 log decay.
+template <class S, TileCode kCode>
+__device__ __forceinline__ float summarise_tile(float (&state)[S::N / 2], const TileContext<S, kCode>& t,
+                                                uint32_t dy_fragment) {
   const uint32_t stage = t.step % S::kKeyStages;
   t.shared.values_loaded.wait(t.step);
   ValueOperand<S> values(t, dy_fragment);
   t.shared.keys_ready.wait(t.step);
   Update<S> update(t.shared.scalars[stage], t.at);
+  const float log_decay = t.shared.scalars[stage].cs[S::kTokens - 1];
   values.finish(t);
   update.weigh(values.exact);
   update.start(state, t.shared.keys[stage].writers);
   wgmma::wait<0>();
   wgmma::pin(state);
   finish_step(t);
+  return log_decay;
+}
+
+// An SM takes some 500 cycles to send off a state, and a warp that stores waits unless the queue is short. So the state
+// goes in parts, where there are the registers to keep it so long.
+template <int kPart, class S, TileCode kCode>
+__device__ __forceinline__ void record_state(const TileContext<S, kCode>& t, const uint32_t (&packed)[S::N / 4]) {
+  constexpr int kParts = kCode == TileCode::kAny || (S::kPass == Pass::kReplay && S::R == 1) ? 1 : 3;
+  if constexpr (S::kPass != Pass::kForward && kPart < kParts) {
+    if (!t.p.records.with_states || t.step == t.course.zero_step) return;
+    S::recorded_state(t.p, t.strand, t.course, t.step)
+        .template store<S::N / 4 * kPart / kParts, S::N / 4 * (kPart + 1) / kParts>(t.at, t.channels.state_slot,
+                                                                                    packed);
+  }
 }
 
 // Even an open barrier takes a hundred cycles to say so, as Nsight Compute shows on an H100. So each tile asks for the
 // next, and answers in `is_ready`.
-template <class S, bool kUsual>
-__device__ __forceinline__ void scan_tile(float (&state)[S::N / 2], const TileContext<S, kUsual>& t, Ending<S>& ending,
+template <class S, TileCode kCode>
+__device__ __forceinline__ void scan_tile(float (&state)[S::N / 2], const TileContext<S, kCode>& t, Ending<S>& ending,
                                           uint32_t dy_fragment, bool& is_ready) {
   using T = typename S::T;
   const auto& keys = t.shared.keys[t.step % S::kKeyStages];
   const auto& scalars = t.shared.scalars[t.step % S::kKeyStages];
-  // The scores come after the keys, and vouch for them.
-  if (!is_ready) {
-    t.shared.scores_ready.wait(t.step);
-    t.shared.values_loaded.wait(t.step);
-  }
+  if (!is_ready) t.shared.scores_ready.wait(t.step);  // which vouches for the keys and the values
   ValueOperand<S> values(t, dy_fragment);
   Update<S> update(scalars, t.at);
   uint32_t packed_state[S::N / 4];
@@ -166,14 +178,13 @@ __device__ __forceinline__ void scan_tile(float (&state)[S::N / 2], const TileCo
 #pragma unroll
   for (int i = 0; i < S::N / 16; ++i) wgmma::multiply<T>(y, packed_state + 4 * i, keys.readers.over_columns(i), i > 0);
   wgmma::commit();
-  if (S::kPass != Pass::kForward && t.p.records.with_states && t.step != t.course.zero_step) {
-    S::recorded_state(t.p, t.course, t.step).store(t.at, t.channels.state_slot, packed_state);
-  }
+  record_state<0>(t, packed_state);
 
   values.finish(t);
   update.weigh(values.exact);
   const TokenFactors<S> factors(S::kBackwards ? scalars.to_end : scalars.from_start, t.at);
   update.start(state, keys.writers);
+  record_state<1>(t, packed_state);
 
   wgmma::wait<1>();
   wgmma::pin(y);
@@ -193,9 +204,8 @@ __device__ __forceinline__ void scan_tile(float (&state)[S::N / 2], const TileCo
   }
   wgmma::commit();
 
-  const bool has_scores = t.shared.scores_ready.test(t.step + 1);
-  const bool has_values = t.shared.values_loaded.test(t.step + 1);
-  is_ready = has_scores & has_values;
+  record_state<2>(t, packed_state);
+  is_ready = t.shared.scores_ready.test(t.step + 1);
   ending.prepare(t);
   wgmma::wait<0>();
   wgmma::pin(y);
@@ -214,15 +224,16 @@ __device__ __forceinline__ void state_role(const SweepParams& p, const Bundle& b
   float state[S::N / 2];
   const uint32_t dy_fragment = BlockTile<kRows>::fragment(at);
   Ending<S> ending;
-  const bool is_usual = has_usual_options<S>(p);
+  const TileCode code = code_of_whole_tiles<S>(p);
   bool is_ready = false;
   uint32_t step = 0;
 #pragma unroll 1
   for (uint32_t member = 0;; ++member) {
     const Work& work = shared.works[member];
     const Course course = S::course_at(shared, member);
-    const auto tile = [&]<bool kUsual>() {
-      return TileContext<S, kUsual>{p, course, shared, at, channels, shared.values[step % S::kValueStages], step};
+    const auto tile = [&]<TileCode kCode>() {
+      return TileContext<S, kCode>{
+          p, bundle.strand, course, shared, at, channels, shared.values[step % S::kValueStages], step};
     };
 #pragma unroll
     for (float& x : state) x = 0;
@@ -230,18 +241,28 @@ __device__ __forceinline__ void state_role(const SweepParams& p, const Bundle& b
     if (course.extras & Course::kStartState) [[unlikely]]
       read_start_state<S>(state, p, work, shared, Place{});
     if (bundle.strand.summary) {
-      for (; step < course.end_step; ++step) summarise_tile(state, tile.template operator()<false>(), dy_fragment);
+      float decay_sum = 0;
+      for (; step < course.end_step; ++step)
+        decay_sum += summarise_tile(state, tile.template operator()<TileCode::kAny>(), dy_fragment);
+      ptx::store_global_if(at.thread == 0, p.cuts.decay_sums + work.at_cut(work.cut_after), decay_sum);
     } else {
       CheckpointSteps<S::kPass == Pass::kForward> checkpoints(p, work, step, course.extras & Course::kCheckpoints);
       while (step < course.end_step) {
         if (checkpoints.is_due(step)) {
           StatePart::in<S::N>(p.checkpoints.at_cuts, checkpoints.take(p, work), Place{}).store(state);
         }
-        for (; is_usual && S::remaining_at(course, step) >= S::kTokens && !checkpoints.is_due(step); ++step) {
-          scan_tile(state, tile.template operator()<true>(), ending, dy_fragment, is_ready);
-        }
+        const auto scan_whole_tiles = [&]<TileCode kCode>() {
+          const auto is_partial = [&](uint32_t at_step) { return S::remaining_at(course, at_step) < S::kTokens; };
+          if (code != kCode || is_partial(step)) return;
+          for (const uint32_t stop = checkpoints.next_or(course.end_step - is_partial(course.end_step - 1));
+               step < stop; ++step) {
+            scan_tile(state, tile.template operator()<kCode>(), ending, dy_fragment, is_ready);
+          }
+        };
+        if constexpr (!S::kBackwards) scan_whole_tiles.template operator()<TileCode::kGated>();
+        scan_whole_tiles.template operator()<TileCode::kUngated>();
         if (step < course.end_step && !checkpoints.is_due(step)) {
-          scan_tile(state, tile.template operator()<false>(), ending, dy_fragment, is_ready);
+          scan_tile(state, tile.template operator()<TileCode::kAny>(), ending, dy_fragment, is_ready);
           ++step;
         }
       }
@@ -259,11 +280,11 @@ __device__ __forceinline__ void state_role(const SweepParams& p, const Bundle& b
   if (!bundle.strand.summary) ending.close(p, channels);
 }
 
-// All but keys_loaded, whose count depends on the work.
 template <class S>
 __device__ __forceinline__ void init_barriers(typename S::Shared& shared) {
   shared.keys_ready.init_for_warps(kGroupWarps);
-  shared.turns_ready.init_for_warps(kGroupWarps);
+  shared.keys_loaded.init_for_warps(kGroupWarps);
+  shared.later_turns_ready.init_for_warps(kGroupWarps);
   shared.turns_free.init_for_warps(kGroupWarps);
   shared.scores_ready.init_for_warps(kGroupWarps);
   shared.tile_done.init_for_warps(kGroupWarps);
@@ -284,13 +305,7 @@ __global__ void __launch_bounds__(kSweepThreads, 1) sweep_kernel(const __grid_co
   if (p.shape.packed || boundary.slots || boundary.out_slots || boundary.has_state) ptx::follow_earlier_grids();
   if (threadIdx.x == 32) ptx::prefetch_map(p.q_map), ptx::prefetch_map(p.k_map), ptx::prefetch_map(p.v_map);
   if (threadIdx.x == 64) init_barriers<S>(shared);
-  if (threadIdx.x < 32) {
-    lay_out_bundle<S>(p, shared);
-    if (threadIdx.x == 0) {
-      shared.keys_loaded.init_for_copies(key_panels<S>(shared.bundle.strand.summary));
-      ptx::fence_barrier_init();
-    }
-  }
+  if (threadIdx.x < 32) lay_out_bundle<S>(p, shared);
   __syncthreads();
   const Bundle bundle = uniform_copy(shared.bundle);
 #pragma unroll 1
@@ -306,10 +321,11 @@ __global__ void __launch_bounds__(kSweepThreads, 1) sweep_kernel(const __grid_co
   const bool is_plain = has_plain_keys(p.shape, p.in);
   if (role == 0) {
     ptx::set_registers<Registers::kLaunched, Registers::kClock>();
-    if constexpr (R == 1) {
-      if (p.has_rates) return clock_role<S, Angles::kRates>(p, bundle, shared);
-    }
-    if (is_plain) {
+    // A copy of its own: it has too few uniform registers, and what it spills would be spilled in every role.
+    const Bundle bundle = uniform_copy(shared.bundle);
+    if (p.has_rates) {
+      clock_role<S, Angles::kRates>(p, bundle, shared);
+    } else if (is_plain) {
       clock_role<S, Angles::kNone>(p, bundle, shared);
     } else {
       clock_role<S, Angles::kGiven>(p, bundle, shared);

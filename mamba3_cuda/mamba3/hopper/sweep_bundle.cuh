@@ -35,10 +35,9 @@ __device__ __forceinline__ void lay_out_bundle(const SweepParams& p, typename S:
     shared.courses[member] = course;
   }
   if (work.task != Task::kNothing) shared.works[member] = work;
-  if (lane >= __popc(scanned)) shared.courses[lane] = {.end_step = all_steps};
   if (lane > 0) return;
-  shared.courses[kBundleSize] = {.end_step = all_steps};
-  shared.bundle = {.strand = {work.head, work.slice, work.summary},
+  shared.bundle = {.strand = {work.head, work.slice, work.head / (p.shape.heads / p.shape.groups), work.summary,
+                              S::record_step(work)},
                    .steps = all_steps,
                    .scans = uint32_t(__popc(scanned)),
                    .members = uint32_t(__popc(wanted))};

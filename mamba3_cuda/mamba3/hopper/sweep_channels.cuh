@@ -56,6 +56,11 @@ struct RankFactors {
     for (int r = 0; r < S::R; ++r) pairs[r] = weights[r][at.thread / 4];
   }
 
+  explicit __device__ __forceinline__ RankFactors(float everywhere) {
+#pragma unroll
+    for (float2& pair : pairs) pair = {everywhere, everywhere};
+  }
+
   __device__ __forceinline__ float operator[](int i) const { return pick(pairs[i / (32 / S::R)], i / 2 % 2); }
 };
 
@@ -85,8 +90,9 @@ class Channels {
       const float2 v = pair_of(1.f, p.in.mimo_v, r), z = pair_of(1.f, p.in.mimo_z, r),
                    out = pair_of(1.f, p.in.mimo_o, r);
       shared.weights.v[r][at.thread / 4] = v;
-      shared.weights.z[r][at.thread / 4] = z;
-      shared.weights.out[r][at.thread / 4] = {out.x * norm_weight.x, out.y * norm_weight.y};
+      const float2 half_z{0.5f * z.x, 0.5f * z.y}, gate = p.in.z ? half_z : float2{1, 1};
+      shared.weights.half_z[r][at.thread / 4] = half_z;
+      shared.weights.out[r][at.thread / 4] = {out.x * norm_weight.x * gate.x, out.y * norm_weight.y * gate.y};
     }
     __syncwarp();
   }
@@ -155,12 +161,13 @@ class Channels {
 
   // Adds up a gradient over the lanes that share its channels, and stores it as this block's part.
   template <int kRanks>
-  __device__ __forceinline__ void write_sums(const View<4>& view, const float (&sums)[kRanks][2]) const {
+  __device__ __forceinline__ void write_sums(const View<4>& view, const float (&sums)[kRanks][2],
+                                             float factor = 1) const {
     if (!view) return;
     const Work& work = shared_.works[0];
 #pragma unroll
     for (int i = 0; i < 2 * kRanks; ++i) {
-      const float sum = row_sum(sums[i / 2][i % 2]);
+      const float sum = factor * row_sum(sums[i / 2][i % 2]);
       const int channel = kChannels * work.slice + 16 * at_.warp + at_.g + i % 2 * 8;
       if (at_.c == 0 && i / 2 < p_.shape.rank) *view.template at<float>(work.place, work.head, i / 2, channel) = sum;
     }

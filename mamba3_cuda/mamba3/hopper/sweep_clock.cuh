@@ -1,16 +1,9 @@
-// The role of a sweep that runs furthest ahead: it loads q and k, and keeps the time.
+// The role of a sweep that runs furthest ahead: it loads q and k, and keeps the time. It may be the porter too.
 #pragma once
 
-#include "mamba3/hopper/sweep_layout.cuh"
+#include "mamba3/hopper/sweep_porter.cuh"
 
 namespace mamba3::hopper {
-
-// Each is loaded by a warp of its own: the writers' first.
-template <class S>
-__device__ __forceinline__ int key_panels(bool is_summary) {
-  static_assert(2 * Tile<kRows, S::N>::kPanels <= kGroupWarps);
-  return (is_summary ? 1 : 2) * Tile<kRows, S::N>::kPanels;
-}
 
 __device__ __forceinline__ float read_initial_angle(const SweepParams& p, const Work& work, int angle) {
   return *p.boundary.initial.angle.at<float>(angle_and_key_row(p, work), work.head, angle);
@@ -18,11 +11,11 @@ __device__ __forceinline__ float read_initial_angle(const SweepParams& p, const 
 
 // Of the passes that go forward.
 template <int kBlocks>
-__device__ __forceinline__ void read_start_time(const SweepParams& p, const Work& work, float (&phase)[kBlocks],
-                                                int lane) {
+__device__ __forceinline__ void read_start_phases(const SweepParams& p, const Work& work, float (&phase)[kBlocks],
+                                                  int first_angle) {
 #pragma unroll
   for (int block = 0; block < kBlocks; ++block) {
-    const int angle = kBlockAngles * block + lane;
+    const int angle = kBlockAngles * block + first_angle;
     if (angle >= p.shape.angles) continue;
     if (work.resumed) {
       phase[block] = wrap(read_initial_angle(p, work, angle) * (1 / kTwoPi));
@@ -32,14 +25,13 @@ __device__ __forceinline__ void read_start_time(const SweepParams& p, const Work
   }
 }
 
-template <class S, int kBlocks>
-__device__ __forceinline__ void write_end_time(const SweepParams& p, const Work& work, const float (&phase)[kBlocks],
-                                               float decay_sum, int lane) {
-  if (work.summary && lane == 0) p.cuts.decay_sums[work.at_cut(work.cut_after)] = decay_sum;
+template <int kBlocks>
+__device__ __forceinline__ void write_end_phases(const SweepParams& p, const Work& work, const float (&phase)[kBlocks],
+                                                 int first_angle) {
 #pragma unroll
   for (int block = 0; block < kBlocks; ++block) {
-    const int angle = kBlockAngles * block + lane;
-    if (S::kBackwards || angle >= p.shape.angles) continue;
+    const int angle = kBlockAngles * block + first_angle;
+    if (angle >= p.shape.angles) continue;
     if (work.cut_after >= 0) {
       (work.summary ? p.cuts.phase_sums : p.cuts.phases)[work.at_cut(work.cut_after) * kMaxAngles + angle] =
           phase[block];
@@ -52,121 +44,139 @@ __device__ __forceinline__ void write_end_time(const SweepParams& p, const Work&
   }
 }
 
+// A whole warp calls this. A summary has no readers.
+template <class S>
+__device__ __forceinline__ void load_keys(const SweepParams& p, const Stretch& tile, int group, bool is_summary,
+                                          uint32_t step, typename S::Shared& shared) {
+  using KeyTile = Tile<kRows, S::N>;
+  shared.tile_done.template wait_before<S::kKeyStages>(step);
+  if (ptx::elect()) {
+    const auto load = [&](const KeyTile& to, const CUtensorMap& map) {
+#pragma unroll
+      for (int panel = 0; panel < KeyTile::kPanels; ++panel) {
+        ptx::load_box(to.address() + panel * KeyTile::kPanelBytes, map, shared.keys_loaded[step], kColumns * panel,
+                      tile.token, 0, group, tile.row);
+      }
+    };
+    const auto& keys = shared.keys[step % S::kKeyStages];
+    shared.keys_loaded[step].expect((is_summary ? 1 : 2) * sizeof(KeyTile));
+    load(keys.writers, S::kBackwards ? p.q_map : p.k_map);
+    if (!is_summary) load(keys.readers, S::kBackwards ? p.k_map : p.q_map);
+    shared.remaining[step % S::kKeyStages] = tile.remaining;
+  }
+  __syncwarp();
+}
+
 // kNone is for plain keys. kRates is for what squash.cu has made of the angles.
 enum class Angles { kNone, kGiven, kRates };
 
-// Starts the loads of q and k, and computes each tile's scalars and turns while they are under way.
+// Starts the loads of q and k, and computes each tile's scalars and turns while they are under way. A trip of the loop
+// fetches for one tile, hands over the tile before, and then uses what it fetched. So that wait covers the loads, and a
+// new member starts between two trips, where its code does not crowd the instruction cache.
 template <class S, Angles kAngles>
 __device__ __forceinline__ void clock_role(const SweepParams& p, const Bundle& bundle, typename S::Shared& shared) {
   using T = typename S::T;
-  using KeyTile = Tile<kRows, S::N>;
   constexpr int kMaxBlocks = S::N / 2 / kBlockAngles;
-  constexpr bool kPlainKeys = kAngles == Angles::kNone;
+  constexpr bool kHasTurns = kAngles != Angles::kNone;
   const Place at;
   const Strand& strand = bundle.strand;
   const int blocks = kMaxBlocks == 1 || kAngles != Angles::kGiven ? 1 : angle_blocks(p.shape);
-  const int group = strand.head / (p.shape.heads / p.shape.groups);
-  const uint32_t panel = at.warp % KeyTile::kPanels;
-  const CUtensorMap& map = (at.warp < KeyTile::kPanels) == S::kBackwards ? p.q_map : p.k_map;
-  Course course = S::course_at(shared, 0);
-  const Stretch first = S::stretch_of(course, strand.head, 0);
-  Clock<T, S::kTokens, kAngles == Angles::kRates> clock(p.shape, p.in, p.options, first, 0, S::kTokenStep,
-                                                        shared.totals, S::kClockBarrier, at);
-  ptx::follow_earlier_grids();
-  clock.fetch_steps(first.remaining);
-  clock.fetch_angles(first.remaining, blocks - 1);
+  ScalarClock<T, S::kTokens> scalars(p.in, at);
+  PhaseClock<T, S::kTokens, kAngles == Angles::kRates> phases(p.shape, p.in, p.options, shared.steps, at);
+  const int angle = phases.angle(0, at);
 
-  const auto recorded_phase = [&](uint32_t step, int block) {
-    return p.records.phases + S::record_number(p, course, step) * kMaxAngles + kBlockAngles * block + at.lane;
-  };
-  float phase[kMaxBlocks] = {}, decay_sum = 0;
-  const auto fetch_phases = [&](uint32_t step) {
-#pragma unroll
-    for (int block = 0; block < kMaxBlocks; ++block) {
-      const bool wanted = block < blocks && step < course.end_step;
-      phase[block] = __uint_as_float(ptx::load_global_if<uint32_t>(wanted, recorded_phase(step, block)));
-    }
-  };
-  if (S::kBackwards) fetch_phases(0);
+  // Jobs for one warp take ten cycles an instruction, so the warps do them in turn.
+  enum Job { kScalars = 0, kKeys = 2, kValues = 3 };
+  const auto has_job = [&](Job job, uint32_t step) { return at.warp == (step + job) % kGroupWarps; };
+  Porter<S> porter(p, bundle, shared, at);
+  const bool is_porter = !S::kScoresArePorter && !strand.summary;
+  constexpr int kValuesLag = S::kKeyStages - S::kValueStages;  // so that both rings are free at the same time
 
   uint32_t step = 0, turn = 0;  // of the ring of turns, through which a tile's second block goes ahead of its first
+  const auto hand_over = [&](uint32_t of_step, bool is_later) {
+    shared.turns_free.template wait_before<2>(turn);
+    if (kHasTurns) phases.write(shared.turns[turn % 2]);
+    (is_later ? shared.later_turns_ready[of_step] : shared.keys_loaded[of_step]).arrive_warp_if(true);
+    ++turn;
+  };
 #pragma unroll 1
   for (uint32_t member = 0;; ++member) {
     const Work& work = shared.works[member];
-    if (step == course.end_step) course = S::course_at(shared, member);  // it has no tiles
-    const uint32_t extras = course.extras;
-    if constexpr (!S::kBackwards) {
-#pragma unroll
-      for (int block = 0; block < kMaxBlocks; ++block) phase[block] = 0;
-      if (extras & Course::kStartState) [[unlikely]]
-        read_start_time(p, work, phase, at.lane);
-    }
-    CheckpointSteps<S::kPass == Pass::kForward && !kPlainKeys> checkpoints(p, work, step,
-                                                                           extras & Course::kCheckpoints);
-    for (const uint32_t end_step = course.end_step; step < end_step;) {
+    const Course course = S::course_at(shared, member);
+    const auto tile_at = [&](uint32_t at_step) { return S::stretch_of(course, strand.head, at_step); };
+    const auto recorded_phases = [&](uint32_t at_step) {
+      return p.records.phases + uint64_t{record_number(course.record, strand, at_step)} * kMaxAngles + angle;
+    };
+    const Timelines lines(p.in, tile_at(step), phases.loaded_angle());
+    CheckpointSteps<S::kPass == Pass::kForward && kHasTurns> checkpoints(p, work, step, course.extras & Course::kCheckpoints);
+    const bool has_last_tile = step < course.end_step && course.end_step == bundle.steps;
+    if (member == 0) ptx::follow_earlier_grids();
+    float phase[kMaxBlocks] = {};
+    if (!S::kBackwards && course.extras & Course::kStartState) [[unlikely]]
+      read_start_phases(p, work, phase, angle);
+    while (step < course.end_step) {
       if (checkpoints.is_due(step)) {
-        float* const to = p.checkpoints.at_cuts.phases + checkpoints.take(p, work) * kMaxAngles + at.lane;
+        float* const to = p.checkpoints.at_cuts.phases + checkpoints.take(p, work) * kMaxAngles + angle;
 #pragma unroll
         for (int block = 0; block < kMaxBlocks; ++block)
-          ptx::store_global_if(at.warp == 0, to + kBlockAngles * block, phase[block]);
+          ptx::store_global_if(at.c == 0, to + kBlockAngles * block, phase[block]);
       }
-      for (const uint32_t stop = checkpoints.next_or(end_step); step < stop; ++step) {
-        const uint32_t stage = step % S::kKeyStages;
-        const Stretch here = S::stretch_of(course, strand.head, step);
-        shared.tile_done.template wait_before<S::kKeyStages>(step);
-        if (at.warp < key_panels<S>(strand.summary) && ptx::elect()) {
-          shared.keys_loaded[step].arrive_expecting(KeyTile::kPanelBytes);
-          ptx::load_box(shared.keys[stage].writers.address() + at.warp * KeyTile::kPanelBytes, map,
-                        shared.keys_loaded[step], 64 * panel, here.token, 0, group, here.row);
-        }
-        if (at.thread == 0) shared.remaining[stage] = here.remaining;
-        if (S::kPass == Pass::kReplay && !strand.summary && at.warp < blocks) {
-          *recorded_phase(step, at.warp) = at.warp == 0 ? phase[0] : phase[kMaxBlocks - 1];
-        }
-        const auto finish_block = [&](int block) {
-          phase[block] = clock.exchange(phase[block]);
-          if (S::kBackwards && block == 0) fetch_phases(step + 1);
-          if (block == 0) clock.write(shared.scalars[stage]);
-          shared.turns_free.template wait_before<2>(turn);
-          if (!kPlainKeys) clock.write(shared.turns[turn % 2], at.lane, at.lane);
-          shared.turns_ready[turn++].arrive_warp();
-        };
-        if (blocks > 1) [[unlikely]] {
-          clock.begin_tile();
-          clock.sum_phases(clock.rates());
-          clock.fetch_angles(here.remaining, 0);
-          finish_block(kMaxBlocks - 1);
-        }
-        // From here on the course is that of the next step. The branch comes first, or it would keep the scalars'
-        // shuffles and the fetches from overlapping.
-        clock.advance();
-        if (step + 1 == end_step) [[unlikely]] {
-          course = S::course_at(shared, member + 1);
-          const Stretch first = S::stretch_of(course, strand.head, step + 1);
-          clock.move_by(first.row - here.row, uint32_t(first.token) - here.token - uint32_t(S::kTokenStep));
-        }
-        const Stretch next = S::stretch_of(course, strand.head, step + 1);
-        clock.begin_tile();
-        if (!kPlainKeys) clock.sum_phases(clock.rates());
-        clock.fetch_steps(next.remaining);
-        if (!kPlainKeys) clock.fetch_angles(next.remaining, blocks - 1);
-        // Only the records keep DRAM that busy: on an H100, Nsight Compute shows a load then taking longer than a tile.
+      for (const uint32_t stop = checkpoints.next_or(course.end_step); step < stop; ++step) {
+        // Only the records keep DRAM so busy that a load takes longer than a tile, as Nsight Compute shows on an H100.
         // Other distances were not measured.
-        if constexpr (S::kPass != Pass::kForward) {
-          constexpr int kAhead = 2;
-          const uint32_t later = step + 1 + kAhead;
-          clock.prefetch(kAhead, S::remaining_at(course, later));
-          if (S::kBackwards && at.warp < blocks && later < course.end_step)
-            ptx::prefetch(recorded_phase(later, at.warp));
+        constexpr int kAhead = 2;
+        const Stretch tile = tile_at(step), later = tile_at(step + kAhead);
+        const bool prefetches = S::kPass != Pass::kForward && later.remaining >= S::kTokens;
+        if constexpr (kHasTurns) {
+          phases.fetch(lines, tile, blocks - 1);
+#pragma unroll
+          for (int block = 0; S::kBackwards && block < kMaxBlocks; ++block) {
+            phase[block] = __uint_as_float(ptx::load_global_if<uint32_t>(block < blocks, recorded_phases(step) + kBlockAngles * block));
+          }
+          if (prefetches && (kAngles == Angles::kRates || p.shape.angles > 0)) phases.prefetch(lines, later);
         }
-        finish_block(0);
-        decay_sum += clock.tile_decay();
+        if (has_job(kScalars, step)) {
+          scalars.fetch(lines, tile);
+          if (prefetches) scalars.prefetch(lines, later);
+          if (S::kBackwards && kHasTurns && prefetches) ptx::prefetch(recorded_phases(step + kAhead));
+        }
+
+        if (step > 0) hand_over(step - 1, blocks > 1);
+
+        if (has_job(kKeys, step)) {
+          load_keys<S>(p, tile, strand.group, strand.summary, step, shared);
+          if (is_porter) porter.prefetch(course, step);
+          __syncwarp();
+        }
+        if (is_porter && has_job(kValues, step)) porter.exchange(int(step) - kValuesLag);
+        if constexpr (S::kPass == Pass::kReplay) {
+          ptx::store_global_if(at.c < (strand.summary ? 0 : blocks), recorded_phases(step) + kBlockAngles * at.c,
+                               at.c == 0 ? phase[0] : phase[kMaxBlocks - 1]);
+        }
+        if (has_job(kScalars, step)) {
+          shared.tile_done.template wait_before<S::kKeyStages>(step);
+          scalars.write(shared.scalars[step % S::kKeyStages]);
+        }
+        if (blocks > 1) [[unlikely]] {
+          phase[kMaxBlocks - 1] = phases.sum(phase[kMaxBlocks - 1]);
+          phases.fetch_angles(lines, tile, 0);
+          hand_over(step, false);
+        }
+        if (kHasTurns) phase[0] = phases.sum(phase[0]);
       }
     }
-    if (at.warp == 0 && extras & Course::kEndState) [[unlikely]]
-      write_end_time<S>(p, work, phase, decay_sum, at.lane);
-    if (extras & Course::kLastScan) break;
+    if (has_last_tile) hand_over(step - 1, blocks > 1);
+    if (!S::kBackwards && course.extras & Course::kEndState) [[unlikely]] {
+      __syncwarp();  // the other lanes of an angle may still be reading it from the same pool
+      if (at.c == 0) write_end_phases(p, work, phase, angle);
+      __syncwarp();
+    }
+    if (course.extras & Course::kLastScan) break;
   }
+  // Each warp has one turn left at most.
+  static_assert(S::kKeyStages <= kGroupWarps);
+  step += (at.warp - step - kValues) % kGroupWarps;
+  if (is_porter && step < bundle.steps + S::kKeyStages) porter.exchange(int(step) - kValuesLag);
 }
 
 }  // namespace mamba3::hopper

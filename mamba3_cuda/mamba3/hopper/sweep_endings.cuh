@@ -6,23 +6,42 @@
 
 namespace mamba3::hopper {
 
-// Jumping over unused code stalls on the instruction cache, so whole tiles with these options have code of their own.
+// Jumping over unused code stalls on the instruction cache, so whole tiles with the usual options have code of their
+// own, with a gate and without.
+enum class TileCode { kAny, kGated, kUngated };
+
 template <class S>
-__device__ __forceinline__ bool has_usual_options(const SweepParams& p) {
+__device__ __forceinline__ TileCode code_of_whole_tiles(const SweepParams& p) {
   const Inputs& in = p.in;
-  return S::kBackwards ||
-         (!in.norm_weight && (S::R > 1 ? !p.options.keep_ranks : !(in.mimo_v || in.mimo_z || in.mimo_o)));
+  if (S::kBackwards) return TileCode::kUngated;
+  if (in.norm_weight || (S::R > 1 ? p.options.keep_ranks : in.mimo_v || in.mimo_z || in.mimo_o)) return TileCode::kAny;
+  return in.z ? TileCode::kGated : TileCode::kUngated;
 }
 
-template <class S, bool kUsual>
+template <class S, TileCode kCode>
 struct TileContext {
+  static constexpr bool kUsual = kCode != TileCode::kAny;
+  static constexpr bool kWeighted = S::R > 1 || !kUsual;  // or else the weights of the channels are 1
+
   const SweepParams& p;
+  const Strand& strand;
   const Course& course;
   typename S::Shared& shared;
   const Place& at;
   Channels<S>& channels;
   const typename S::Values& values;
   uint32_t step;
+
+  // z is then read even if it is not used, or ptxas would keep the last tile's.
+  static constexpr bool may_be_gated() { return kCode != TileCode::kUngated; }
+  __device__ __forceinline__ bool is_gated() const { return kUsual ? kCode == TileCode::kGated : bool(p.in.z); }
+
+  __device__ __forceinline__ RankFactors<S> half_z() const {
+    return kWeighted ? RankFactors<S>(shared.weights.half_z, at) : RankFactors<S>(0.5f);
+  }
+  __device__ __forceinline__ RankFactors<S> out() const {
+    return kWeighted ? RankFactors<S>(shared.weights.out, at) : RankFactors<S>(is_gated() ? 0.5f : 1.f);
+  }
 
   template <int kHeight>
   __device__ __forceinline__ TokenFragment<S> read(const Tile<kHeight>& tile, int rank = 0) const {
@@ -44,47 +63,54 @@ __device__ __forceinline__ void fold_ranks(float (&folded)[S::kTokens / 2], cons
 template <class S, Pass = S::kPass>
 struct Ending;
 
-// y = sum over ranks of norm(Y) silu(z mimo_z) mimo_o
+// y = sum over ranks of norm(Y) silu(z mimo_z) mimo_o, with silu(2 x) = x (1 + tanh(x))
 template <class S>
 struct Ending<S, Pass::kForward> {
   static constexpr int kCount = S::kTokens / 2;
   TokenFragment<S> z;
-  float gates[32];
+  float gates[32];  // with several ranks, before the factor z, which they share
 
-  // Past the end, y is never stored. Without z, this reads a tile that is not used.
-  __device__ __forceinline__ void fetch(const auto& t) { z = t.channels.read(t.values.z_then_out, S::kTokens); }
+  // Past the end, y is never stored.
+  __device__ __forceinline__ void fetch(const auto& t) {
+    if (t.may_be_gated()) z = t.channels.read(t.values.z_then_out, S::kTokens);
+  }
 
-  template <bool kUsual>
-  __device__ __forceinline__ void prepare(const TileContext<S, kUsual>& t) {
-    const RankFactors<S> out(t.shared.weights.out, t.at);
-    if (t.p.in.z) [[likely]] {
-      const RankFactors<S> mimo_z(t.shared.weights.z, t.at);
+  __device__ __forceinline__ void prepare(const auto& t) {
+    const RankFactors<S> out = t.out();
+    if (t.is_gated()) [[likely]] {
+      const RankFactors<S> half_z = t.half_z();
 #pragma unroll
       for (int i = 0; i < 32; ++i) {
-        const float half = 0.5f * mimo_z[i];
-        gates[i] = z[i % kCount] * fmaf(ptx::coarse_tanh(z[i % kCount] * half), half * out[i], half * out[i]);
+        const float factor = S::R == 1 ? z[i] * out[i] : out[i];
+        gates[i] = fmaf(ptx::coarse_tanh(z[i % kCount] * half_z[i]), factor, factor);
       }
     } else {
 #pragma unroll
       for (int i = 0; i < 32; ++i) gates[i] = out[i];
-      wgmma::pin(gates);  // or these copies are made ahead of the branch
+      if (!t.kUsual) wgmma::pin(gates);  // or these copies are made ahead of the branch
     }
   }
 
-  template <bool kUsual>
-  __device__ __forceinline__ void finish(const TileContext<S, kUsual>& t, float (&y)[32]) {
-    if (!kUsual && t.p.in.norm_weight) {
+  __device__ __forceinline__ void finish(const auto& t, float (&y)[32]) {
+    if (!t.kUsual && t.p.in.norm_weight) {
       float factors[16];
       t.channels.normalise(y, factors);
     }
-    if (!kUsual && S::R > 1 && t.p.options.keep_ranks) {
+    const auto write = [&]<int kWritten>(float (&x)[kWritten]) {
+      if (S::R > 1 && t.is_gated()) {
+#pragma unroll
+        for (int i = 0; i < kWritten; ++i) x[i] *= z[i % kCount];
+      }
+      t.channels.write(t.values, x);
+    };
+    if (!t.kUsual && S::R > 1 && t.p.options.keep_ranks) {
 #pragma unroll
       for (int i = 0; i < 32; ++i) y[i] *= gates[i];
-      t.channels.write(t.values, y);
+      write(y);
     } else {
       float folded[kCount];
       fold_ranks<S>(folded, y, gates);
-      t.channels.write(t.values, folded);
+      write(folded);
     }
   }
 
@@ -96,49 +122,54 @@ template <class S>
 struct Ending<S, Pass::kReplay> {
   using T = typename S::T;
   static constexpr int kCount = S::kTokens / 2;
-  float dmimo_z[S::R][2] = {};  // before the factor of the output's weights
+  float dmimo_z[S::R][2] = {};  // twice that, and before the factor of the output's weights
   float dout[S::R][2] = {}, dskip[1][2] = {};
+  TokenFragment<S> z, given;
+
+  // Where there are registers for it.
+  static constexpr bool reads_early(bool is_usual) { return is_usual && S::R > 1; }
 
   __device__ __forceinline__ void fetch(const auto&) {}
-  __device__ __forceinline__ void prepare(const auto&) {}
 
-  template <bool kGated, bool kUsual>
-  __device__ __forceinline__ void through_gate(const TileContext<S, kUsual>& t, const float (&y)[32], float (&dy)[32]) {
-    constexpr bool kWeighted = S::R > 1 || !kUsual;  // or else mimo_z and the output's weights are 1
-    TokenFragment<S> z, given;
-    float dz[kCount] = {};
-    if constexpr (kGated) z = t.read(t.values.z_then_out);
+  __device__ __forceinline__ void prepare(const auto& t) {
+    if (reads_early(t.kUsual)) read_gate(t);
+  }
+
+  __device__ __forceinline__ void read_gate(const auto& t) {
+    if (t.may_be_gated()) z = t.read(t.values.z_then_out);
+    given = t.read(t.values.dy);
+  }
+
+  // With x = z mimo_z / 2, the gate is x (1 + tanh(x)), and its slope (1 + tanh(x)) (1 + x - x tanh(x)).
+  template <bool kGated>
+  __device__ __forceinline__ void through_gate(const auto& t, const float (&y)[32], float (&dy)[32]) {
+    const RankFactors<S> half_z = t.half_z(), out = t.out();
+    float dz[kCount];
 #pragma unroll
-    for (int r = 0; r < S::R; ++r) {
-      if (r == 0 || !kUsual) given = t.read(t.values.dy, !kUsual && t.p.options.keep_ranks ? r : 0);
-      const float2 out = kWeighted ? t.shared.weights.out[r][t.at.thread / 4] : float2{1, 1};
-      const float2 mimo_z = kWeighted ? t.shared.weights.z[r][t.at.thread / 4] : float2{1, 1};
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        const int h = i / 2 % 2;
-        float upstream = given[i];
-        if constexpr (kGated) {
-          const float half = z[i] * (0.5f * pick(mimo_z, h)), tanh = ptx::coarse_tanh(half);
-          const float gate = fmaf(half, tanh, half), closed = fmaf(tanh, -0.5f, 0.5f);
-          const float dx = y[r * kCount + i] * fmaf(fmaf(gate, upstream, -upstream), closed, upstream);
-          dz[i] = r == 0 ? dx * (pick(out, h) * pick(mimo_z, h)) : fmaf(dx, pick(out, h) * pick(mimo_z, h), dz[i]);
-          if constexpr (kWeighted) dmimo_z[r][h] = fmaf(dx, z[i], dmimo_z[r][h]);
-          upstream *= gate;
-        }
-        if constexpr (kWeighted) dout[r][h] = fmaf(upstream, y[r * kCount + i], dout[r][h]);
-        dy[r * kCount + i] = upstream * pick(out, h);
+    for (int i = 0; i < 32; ++i) {
+      const int r = i / kCount, own = i % kCount, h = i / 2 % 2;
+      if (!t.kUsual && r > 0 && own == 0) given = t.read(t.values.dy, t.p.options.keep_ranks ? r : 0);
+      if constexpr (kGated) {
+        const float x = z[own] * half_z[i], tanh = ptx::coarse_tanh(x);
+        const float opened = fmaf(given[own], tanh, given[own]), with_y = opened * y[i];
+        const float dx = fmaf(with_y, fmaf(-x, tanh, x), with_y);
+        dz[own] = r == 0 ? dx * out[i] : fmaf(dx, out[i], dz[own]);
+        if (t.kWeighted) dmimo_z[r][h] = fmaf(dx, z[own], dmimo_z[r][h]), dout[r][h] = fmaf(with_y, x, dout[r][h]);
+        dy[i] = opened * (z[own] * out[i]);
+      } else {
+        if (t.kWeighted) dout[r][h] = fmaf(given[own], y[i], dout[r][h]);
+        dy[i] = given[own] * out[i];
       }
     }
     if constexpr (kGated) t.channels.write(t.values, dz);
   }
 
-  template <bool kUsual>
-  __device__ __forceinline__ void finish(const TileContext<S, kUsual>& t, float (&y)[32]) {
-    const Inputs& in = t.p.in;
-    const bool has_norm = !kUsual && in.norm_weight;
+  __device__ __forceinline__ void finish(const auto& t, float (&y)[32]) {
+    const bool has_norm = !t.kUsual && t.p.in.norm_weight;
     float dy[32], factors[16], along_y[16];
     if (has_norm) t.channels.normalise(y, factors);
-    in.z ? through_gate<true>(t, y, dy) : through_gate<false>(t, y, dy);
+    if (!reads_early(t.kUsual)) read_gate(t);
+    t.is_gated() ? through_gate<true>(t, y, dy) : through_gate<false>(t, y, dy);
     if (has_norm) {
       t.channels.column_means(along_y, dy, y, [](float mean) { return mean; });
 #pragma unroll
@@ -148,7 +179,7 @@ struct Ending<S, Pass::kReplay> {
     }
     uint32_t packed[16];
     pack_all<T>(packed, dy);
-    S::record_of(t.p, t.course, t.step).dy.store(t.at, t.at.lane, packed);
+    S::record_of(t.p, t.strand, t.course, t.step).dy.store(t.at, t.at.lane, packed);
 
     // From v and not the rounded V: after a norm, dY is almost orthogonal to it.
     const TokenFragment<S> v = t.read(t.values.v);
@@ -163,7 +194,7 @@ struct Ending<S, Pass::kReplay> {
   }
 
   __device__ __forceinline__ void close(const SweepParams& p, const Channels<S>& channels) {
-    channels.write_sums(p.sums.mimo_z, dmimo_z);
+    channels.write_sums(p.sums.mimo_z, dmimo_z, 0.5f);
     channels.write_sums(p.sums.out, dout);
     channels.write_sums(p.sums.skip, dskip);
   }
@@ -174,20 +205,25 @@ template <class S>
 struct Ending<S, Pass::kAdjoint> {
   static constexpr int kCount = S::kTokens / 2;
   float dmimo_v[S::R][2] = {};
+  TokenFragment<S> v;
 
   __device__ __forceinline__ void fetch(const auto&) {}
-  __device__ __forceinline__ void prepare(const auto&) {}
 
-  template <bool kUsual>
-  __device__ __forceinline__ void finish(const TileContext<S, kUsual>& t, float (&dv)[32]) {
+  // Without mimo_v, this reads a tile that is not used.
+  __device__ __forceinline__ void prepare(const auto& t) {
+    if (S::R > 1) v = t.read(t.values.v_then_out);
+  }
+
+  __device__ __forceinline__ void finish(const auto& t, float (&dv)[32]) {
+    const RankFactors<S> mimo_v(t.shared.weights.v, t.at);
     if (t.p.sums.mimo_v) {
-      const TokenFragment<S> v = t.read(t.values.v_then_out);
+      if (S::R == 1) v = t.read(t.values.v_then_out);
 #pragma unroll
       for (int i = 0; i < 32; ++i) dmimo_v[i / kCount][i / 2 % 2] += dv[i] * v[i % kCount];
     }
     if (!t.p.out) return;
     float folded[kCount];
-    fold_ranks<S>(folded, dv, RankFactors<S>(t.shared.weights.v, t.at));
+    fold_ranks<S>(folded, dv, mimo_v);
     t.channels.write(t.values, folded);
   }
 

@@ -13,8 +13,9 @@ namespace mamba3::hopper {
 template <Pass kPass>
 struct SweepRegisters {
   static constexpr int kLaunched = ptx::kRegistersPerSm / kSweepThreads;
-  static constexpr int kClock = 88, kRotation = 104, kScores = kPass == Pass::kReplay ? 72 : 80;
-  static constexpr int kState = kPass == Pass::kReplay ? 248 : 240;
+  static constexpr bool kIsReplay = kPass == Pass::kReplay;
+  static constexpr int kClock = kIsReplay ? 96 : 88, kRotation = kIsReplay ? 96 : 104, kScores = kIsReplay ? 72 : 80;
+  static constexpr int kState = kIsReplay ? 248 : 240;
 
   static_assert(kSweepThreads == 4 * kGroupThreads, "a warpgroup for each role");
   static_assert(kClock + kRotation + kScores + kState <= 4 * kLaunched,
@@ -23,8 +24,9 @@ struct SweepRegisters {
 
 // What all the members of a block's bundle have in common.
 struct Strand {
-  int head, slice;
-  int summary;  // then there is one member
+  int head, slice, group;
+  int summary;      // then there is one member
+  int record_step;  // from one step's record to the next one's
 };
 
 // A block's steps are numbered through all the members of its bundle, so that the rings never drain between them.
@@ -40,18 +42,22 @@ struct alignas(16) Course {
   uint32_t token;
   int end_token;  // of the sequence
   uint32_t end_step;
-  int64_t record;
+  uint32_t record, state_record;  // their numbers, which the card's memory keeps far below 2^32
   // What is special about the member. One without states costs the roles no look at its Work.
   enum Extra : uint32_t { kStartState = 1, kEndState = 2, kCheckpoints = 4, kLastScan = 8 };
   uint32_t extras;
-  // For the state role of the backward:
-  int left_out;        // as in RecordedStates
-  uint32_t zero_step;  // whose state is left out
+  uint32_t zero_step;  // whose state the records leave out
 };
+
+__device__ __forceinline__ uint32_t record_number(uint32_t at_step_0, const Strand& strand, uint32_t step) {
+  return at_step_0 + step * strand.record_step;
+}
 
 // Copies out of shared memory that ptxas knows to be the same in all lanes.
 __device__ __forceinline__ Bundle uniform_copy(const Bundle& x) {
-  const Strand strand{int(uniform(x.strand.head)), int(uniform(x.strand.slice)), int(uniform(x.strand.summary))};
+  const auto of = [&](int Strand::* field) { return int(uniform(x.strand.*field)); };
+  const Strand strand{of(&Strand::head), of(&Strand::slice), of(&Strand::group), of(&Strand::summary),
+                      of(&Strand::record_step)};
   return {strand, uniform(x.steps), uniform(x.scans), uniform(x.members)};
 }
 
@@ -60,8 +66,7 @@ __device__ __forceinline__ Course uniform_copy(const Course& x) {
   Course copy{int(uniform(x.row)), uniform(x.token), int(uniform(x.end_token)), uniform(x.end_step)};
   copy.extras = uniform(x.extras);
   if constexpr (kWithRecord) {
-    copy.record = int64_t(uint64_t{uniform(x.record >> 32)} << 32 | uniform(x.record));
-    copy.left_out = uniform(x.left_out), copy.zero_step = uniform(x.zero_step);
+    copy.record = uniform(x.record), copy.state_record = uniform(x.state_record), copy.zero_step = uniform(x.zero_step);
   }
   return copy;
 }
@@ -84,7 +89,10 @@ struct Sweep {
   static constexpr int kKeyStages = kPass == Pass::kReplay && R == 1 ? 3 : 4;
   static constexpr int kValueStages = 3;
 
-  enum NamedBarrier { kClockBarrier = 1, kStateBarrier };
+  // Or else the clock is the porter. At rank 1 it has no time to spare, and the scores' first warps have less to mask.
+  static constexpr bool kScoresArePorter = R == 1 && kPass != Pass::kReplay;
+
+  enum NamedBarrier { kStateBarrier = 1 };
 
   // Going forward, queries read the state and keys write it. Going backward it is the other way round.
   struct Keys {
@@ -119,7 +127,8 @@ struct Sweep {
 
   // For the two channels of each row of lanes.
   struct ChannelWeights {
-    float2 v[R][32], z[R][32], out[R][32];
+    float2 v[R][32], half_z[R][32];
+    float2 out[R][32];  // mimo_o norm_weight; with a gate, times half_z
   };
 
   struct Shared {
@@ -131,21 +140,25 @@ struct Sweep {
     int remaining[kKeyStages];  // as in Stretch; guarded with the scalars
     Bundle bundle;
     Work works[kBundleSize];
-    Course courses[kBundleSize + 1];  // after those of the scans, they are empty
-    ClockTotals totals;
+    Course courses[kBundleSize];
+    alignas(16) float steps[kGroupWarps][kTokens];  // dt, for each warp of the clock
     ChannelWeights weights;
     float2 column_sums[2][8][32];  // one row from each warp of the cluster
     float previous_key[R * N];
 
     // sweep.cuh has their table.
     Ring<kKeyStages> keys_loaded, keys_ready;
-    Ring<2> turns_ready, turns_free, scores_ready, column_sums_ready;
+    Ring<2> later_turns_ready, turns_free, scores_ready, column_sums_ready;
     Ring<kValueStages> values_loaded;
     Ring<4> tile_done;
   };
   static_assert(sizeof(Shared) <= kSharedBytes);
 
   static constexpr int kTokenStep = kBackwards ? -kTokens : kTokens;
+
+  static __device__ __forceinline__ int record_step(const Work& work) {
+    return kBackwards ? -work.strands : work.strands;
+  }
 
   static __device__ __forceinline__ Course course_of(const SweepParams& p, const Work& work, uint32_t first_step) {
     const int first_tile = kBackwards ? work.tiles - 1 - work.first_step : work.first_step;
@@ -154,14 +167,15 @@ struct Sweep {
     const bool has_start = work.resumed || (work.cut_before >= 0 && !work.summary);
     const bool has_end = !work.skips_end && (work.cut_after >= 0 || p.boundary.final.ssm);
     const bool has_checkpoints = kPass == Pass::kForward && every > 0 && work.first_step + work.steps > every;
+    const uint32_t record = uint32_t(work.first_record) - first_step * record_step(work);
     return {.row = work.sequence.row,
             .token = work.sequence.begin + first_tile * kTokens - first_step * uint32_t(kTokenStep),
             .end_token = work.sequence.end,
             .end_step = first_step + work.steps,
-            .record = work.first_record - int64_t{first_step} * (kBackwards ? -work.strands : work.strands),
+            .record = record,
+            .state_record = record - uint32_t(states.left_out(work.sequence.index, kBackwards)) * work.strands,
             .extras =
                 has_start * Course::kStartState | has_end * Course::kEndState | has_checkpoints * Course::kCheckpoints,
-            .left_out = states.left_out(work.sequence.index, kBackwards),
             .zero_step = !states.has_ends && work.first_step == 0 ? first_step : UINT32_MAX};
   }
 
@@ -179,21 +193,17 @@ struct Sweep {
     return stretch_of(course, 0, step).remaining;
   }
 
-  static __device__ __forceinline__ int64_t record_number(const SweepParams& p, const Course& course, uint32_t step) {
-    const int strands = p.heads * slices(p.shape);
-    return course.record + int64_t{int(step)} * (kBackwards ? -strands : strands);
+  static __device__ __forceinline__ TileRecord<R>& record_of(const SweepParams& p, const Strand& strand,
+                                                             const Course& course, uint32_t step) {
+    const uint64_t number = record_number(course.record, strand, step);
+    return *reinterpret_cast<TileRecord<R>*>(p.records.tiles +
+                                             number * uint32_t(record_bytes(R, p.records.with_states)));
   }
 
-  static __device__ __forceinline__ TileRecord<R>& record_of(const SweepParams& p, const Course& course,
-                                                             uint32_t step) {
-    const int64_t number = record_number(p, course, step);
-    return *reinterpret_cast<TileRecord<R>*>(p.records.tiles + number * record_bytes(R, p.records.with_states));
-  }
-
-  static __device__ __forceinline__ BlockTile<N>& recorded_state(const SweepParams& p, const Course& course,
-                                                                 uint32_t step) {
-    const int64_t number = record_number(p, course, step) - int64_t{course.left_out} * (p.heads * slices(p.shape));
-    return reinterpret_cast<BlockTile<N>*>(p.records.apart[kBackwards].states)[number];
+  static __device__ __forceinline__ BlockTile<N>& recorded_state(const SweepParams& p, const Strand& strand,
+                                                                 const Course& course, uint32_t step) {
+    return reinterpret_cast<BlockTile<N>*>(
+        p.records.apart[kBackwards].states)[record_number(course.state_record, strand, step)];
   }
 };
 

@@ -119,34 +119,31 @@ __device__ __forceinline__ void rotation_role(const SweepParams& p, const Bundle
   using T = typename S::T;
   using Quad = Quad<S::N, kInterleaved>;
   constexpr int kMaxBlocks = S::N / 2 / kBlockAngles;
-  constexpr int kTurnRowBytes = sizeof(Turns<1>);
+  constexpr int kTurnRowBytes = kBlockAngles * sizeof(uint32_t);
   constexpr int kSides = kSummary ? 1 : 2;  // writers, then readers
   static_assert(kGroupThreads / 8 * 4 == kRows && 8 * 4 == kBlockAngles, "eight threads share four rows of a block");
   static_assert(S::kTokens % 4 == 0, "those rows have one rank");
   const Place at;
-  const int blocks = angle_blocks(p.shape);
   const int own_quad = at.thread % 8, first_row = at.thread / 8 * 4, first_token = first_row % S::kTokens;
 
   const int width = key_width(p.shape, {.interleaved = kInterleaved});
   const uint32_t first_offset = kept(Tile<kRows, S::N>::offset(first_row, Quad::column(own_quad, 0, width)));
   const typename Quad::Pieces pieces(own_quad, width);
-  const uint32_t first_turn = kept((first_token * kBlockAngles + 4 * own_quad) * sizeof(uint32_t));
+  const uint32_t first_turn =
+      kept((first_token * kBlockAngles + Turns<S::kTokens>::column(first_token, 4 * own_quad)) * sizeof(uint32_t));
 
   float bias[kSides][kMaxBlocks][8];
   ptx::follow_earlier_grids();
   if constexpr (!kPlainKeys) read_biases<S, kInterleaved>(bias, p, bundle.strand.head, at);
 
   uint32_t turn = 0;
-  for (uint32_t step = 0; step < bundle.steps; ++step) {
-    int remaining;
+  const auto make_tile = [&]<bool kTurnsAll>(uint32_t step) {
     const auto tile = [&](int side) {
       return shared.keys[step % S::kKeyStages].writers.address() + side * sizeof(Tile<kRows, S::N>);
     };
     // Two rows at a time, of the blocks from `low` to `high`; only the lowest is turned. The loop stays rolled, because
     // all the roles together must fit in the instruction cache, which holds about 2,000 instructions on an H100.
     const auto transform = [&](int low, int high) {
-      shared.turns_ready.wait(turn);
-      remaining = shared.remaining[step % S::kKeyStages];
       uint32_t offset = first_offset, turns_at = ptx::shared_address(&shared.turns[turn % 2]) + first_turn;
 #pragma unroll 1
       for (int pair = 0; pair < 2; ++pair, offset = pieces.move(offset, 0, 0, 2), turns_at += 2 * kTurnRowBytes) {
@@ -170,15 +167,15 @@ __device__ __forceinline__ void rotation_role(const SweepParams& p, const Bundle
           quad.store(tile(side), pieces, offset, block, down);
         }
       }
-      shared.turns_free[turn++].arrive_warp();
+      shared.turns_free[turn++].arrive_warp_if(true);
     };
     shared.keys_loaded.wait(step);
+    const int remaining = shared.remaining[step % S::kKeyStages];
     if constexpr (kPlainKeys) {
-      shared.turns_ready.wait(turn);  // for the scalars
-      remaining = shared.remaining[step % S::kKeyStages];
       shared.turns_free[turn++].arrive_warp();
-    } else if (kMaxBlocks > 1 && blocks > 1) [[unlikely]] {
+    } else if constexpr (kTurnsAll) {
       transform(kMaxBlocks - 1, kMaxBlocks - 1);
+      shared.later_turns_ready.wait(step);
       transform(0, 0);
     } else {
       transform(0, kMaxBlocks - 1);
@@ -194,7 +191,13 @@ __device__ __forceinline__ void rotation_role(const SweepParams& p, const Bundle
       }
     }
     ptx::fence_async_shared();
-    shared.keys_ready[step].arrive_warp();
+    shared.keys_ready[step].arrive_warp_if(true);
+  };
+  // Each has a loop of its own, with no other code to jump over.
+  if (!kPlainKeys && kMaxBlocks > 1 && angle_blocks(p.shape) > 1) {
+    for (uint32_t step = 0; step < bundle.steps; ++step) make_tile.template operator()<true>(step);
+  } else {
+    for (uint32_t step = 0; step < bundle.steps; ++step) make_tile.template operator()<false>(step);
   }
 }
 

@@ -1,119 +1,11 @@
-// The role of a sweep that makes the masked scores. It has the most time to spare, so its first warp also moves the
-// state role's tiles in and out, and its second prefetches them.
+// The role of a sweep that makes the masked scores. Its four warps start each product together, so a job for one of
+// them holds up all, unless that one has less to mask.
 #pragma once
 
 #include "mamba3/hopper/mask.cuh"
-#include "mamba3/hopper/sweep_layout.cuh"
+#include "mamba3/hopper/sweep_porter.cuh"
 
 namespace mamba3::hopper {
-
-template <class S>
-class Porter {
- public:
-  __device__ __forceinline__ Porter(const SweepParams& p, const Bundle& bundle, typename S::Shared& shared,
-                                    const Place& at)
-      : p_(p), bundle_(bundle), shared_(shared), at_(at), own_end_step_(shared.courses[at.lane].end_step) {}
-
-  __device__ __forceinline__ void load(uint32_t step) {
-    if (step >= bundle_.steps) return;
-    const Course& course = follow(incoming_, step);
-    if (!ptx::elect()) return;
-    ptx::Barrier& loaded = shared_.values_loaded[step];
-    loaded.arrive_expecting(bytes_);
-    for_each_input(
-        course, step,
-        [&](uint32_t to, const CUtensorMap& map, auto... place) { ptx::load_box(to, map, loaded, place...); },
-        [&](uint32_t to, const auto& from) { ptx::load_bytes(to, &from, sizeof(from), loaded); });
-  }
-
-  // Calls a tile's inputs into L2.
-  __device__ __forceinline__ void prefetch(uint32_t step) {
-    if (step >= bundle_.steps) return;
-    const Course& course = follow(incoming_, step);
-    if (!ptx::elect()) return;
-    for_each_input(
-        course, step, [&](uint32_t, const CUtensorMap& map, auto... place) { ptx::prefetch_box(map, place...); },
-        [&](uint32_t, const auto& from) { ptx::prefetch_bytes(&from, sizeof(from)); });
-  }
-
-  // Returns once the buffer has been read.
-  __device__ __forceinline__ void store(uint32_t step) {
-    const Strand& strand = bundle_.strand;
-    const Stretch s = S::stretch_of(follow(outgoing_, step), strand.head, step);
-    ptx::fence_async_shared();
-    if (strand.summary || !p_.out) return;
-    const auto& tile = S::out_of(shared_.values[step % S::kValueStages]);
-    // TMA stops at the end of the row.
-    if (s.remaining >= S::kTokens || s.token + s.remaining == p_.shape.seqlen) [[likely]] {
-      if (ptx::elect()) {
-        ptx::store_box(p_.out_map, tile.address(), kChannels * strand.slice, s.token, 0, s.head, s.row);
-        ptx::drain_stores();
-      }
-      return;
-    }
-    // A whole box would run into the next sequence.
-    const int ranks = S::kPass == Pass::kForward && p_.options.keep_ranks ? p_.shape.rank : 1;
-    const int column = at_.lane % 8 * 8, channel = kChannels * strand.slice + column;
-#pragma unroll 1
-    for (int r = 0; r < ranks; ++r) {
-      auto* to = p_.out.template at<typename S::T>(s.row, s.token + at_.lane / 8, r, s.head) + channel;
-#pragma unroll 1
-      for (int first = 0; first < s.remaining; first += 4, to += 4 * p_.out.stride[1]) {
-        const int token = first + at_.lane / 8;
-        const uint4 chunk = *reinterpret_cast<const uint4*>(tile.bytes + tile.offset(r * S::kTokens + token, column));
-        if (token < s.remaining && channel < p_.shape.headdim) *reinterpret_cast<uint4*>(to) = chunk;
-      }
-    }
-  }
-
-  // Moves `course` on to that of `step`. Whole warps call this. A trip to shared memory in every step would make the
-  // scores the slowest role, and the sweep a sixth slower on an H100.
-  __device__ __forceinline__ const Course& follow(Course& course, uint32_t step) const {
-    if (step >= course.end_step) [[unlikely]] {
-      course = S::course_at(shared_, __popc(__ballot_sync(kAllLanes, own_end_step_ <= step)));
-    }
-    return course;
-  }
-
- private:
-  __device__ __forceinline__ bool is_summary() const { return bundle_.strand.summary; }
-  __device__ __forceinline__ bool takes_v() const { return !S::kBackwards || (p_.sums.mimo_v && !is_summary()); }
-  __device__ __forceinline__ bool takes_z() const { return !S::kBackwards && p_.in.z && !is_summary(); }
-  __device__ __forceinline__ bool takes_dy() const { return S::kPass == Pass::kReplay && !is_summary(); }
-
-  __device__ __forceinline__ int count_bytes() const {
-    const int tiles = takes_v() + takes_z() + (takes_dy() && p_.options.keep_ranks ? S::R : takes_dy());
-    return tiles * sizeof(Tile<S::kTokens>) + S::kBackwards * sizeof(BlockTile<kRows>);
-  }
-
-  template <class VisitBox, class VisitRecord>
-  __device__ __forceinline__ void for_each_input(const Course& course, uint32_t step, VisitBox visit_box,
-                                                 VisitRecord visit_record) const {
-    const auto& values = shared_.values[step % S::kValueStages];
-    const Stretch s = S::stretch_of(course, bundle_.strand.head, step);
-    const auto visit = [&](const auto& tile, const CUtensorMap& map) {
-      visit_box(tile.address(), map, kChannels * bundle_.strand.slice, s.token, 0, s.head, s.row);
-    };
-    if constexpr (S::kBackwards) {
-      visit_record(values.dy.address(), S::record_of(p_, course, step).dy);
-      if (takes_v()) visit(values.v_then_out, p_.v_map);
-    } else {
-      visit(values.v, p_.v_map);
-      if (takes_z()) visit(values.z_then_out, p_.z_map);
-      if constexpr (S::kPass == Pass::kReplay) {
-        if (takes_dy()) visit(values.dy, p_.dy_map);
-      }
-    }
-  }
-
-  const SweepParams& p_;
-  const Bundle& bundle_;
-  typename S::Shared& shared_;
-  const Place& at_;
-  const uint32_t own_end_step_;  // of the member that has this lane's number
-  const int bytes_ = count_bytes();
-  Course incoming_{}, outgoing_{};
-};
 
 // A thread's share of what the replay records about a tile for the gradient kernel.
 template <class S>
@@ -122,25 +14,23 @@ struct RecordShare {
   static_assert(kScalarVectors <= kGroupThreads);
 
   OwnProducts<S::R> own_products;  // in the lanes with c = g / 2
-  uint4 scalars;                   // in the last threads, because the first are the porter
-
-  static __device__ __forceinline__ uint32_t vector(const Place& at) { return kGroupThreads - 1 - at.thread; }
+  uint4 scalars;                   // in the first threads
 
   __device__ __forceinline__ void take(const Scalars<S::kTokens>& from, const Place& at) {
-    if (vector(at) < kScalarVectors) scalars = reinterpret_cast<const uint4*>(&from)[vector(at)];
+    if (at.thread < kScalarVectors) scalars = reinterpret_cast<const uint4*>(&from)[at.thread];
   }
 
   // Comes after the step's fences, which would wait for these stores.
   __device__ __forceinline__ void record(TileRecord<S::R>& to, const Place& at) const {
     if (at.c == at.g / 2) to.own_products[at.thread / 4] = own_products;
-    if (vector(at) < kScalarVectors) reinterpret_cast<uint4*>(&to.scalars)[vector(at)] = scalars;
+    if (at.thread < kScalarVectors) reinterpret_cast<uint4*>(&to.scalars)[at.thread] = scalars;
   }
 };
 
-// scores = (Q K') * M
-template <class S>
+// scores = (Q K') * M. `meanwhile` is called while the product is under way.
+template <class S, class Meanwhile>
 __device__ __forceinline__ void make_scores(uint32_t step, RecordShare<S>& share, typename S::Shared& shared,
-                                            uint32_t fragment, const Place& at) {
+                                            uint32_t fragment, const Place& at, Meanwhile meanwhile) {
   using T = typename S::T;
   const auto& tiles = shared.keys[step % S::kKeyStages];
   const auto &q = S::kBackwards ? tiles.writers : tiles.readers, &k = S::kBackwards ? tiles.readers : tiles.writers;
@@ -150,6 +40,7 @@ __device__ __forceinline__ void make_scores(uint32_t step, RecordShare<S>& share
 #pragma unroll
   for (int i = 0; i < S::N / 16; ++i) wgmma::multiply<T>(products, q.over_columns(i), k.over_columns(i), i > 0);
   wgmma::commit();
+  meanwhile();
   const Mask<S::kTokens> mask(shared.scalars[step % S::kKeyStages], at);
   shared.tile_done.template wait_before<2>(step);
   wgmma::wait<0>();
@@ -164,7 +55,26 @@ __device__ __forceinline__ void make_scores(uint32_t step, RecordShare<S>& share
       products);
   if (S::kRecordsTokens) share.take(shared.scalars[step % S::kKeyStages], at);
   ptx::fence_async_shared();
+  if (at.warp == kGroupWarps - 1) shared.values_loaded.wait(step);  // which spares the state role a barrier
   shared.scores_ready[step].arrive_warp();
+}
+
+#ifndef PREFETCH
+#define PREFETCH 1
+#endif
+// Of the porter's prefetches. Other distances were not measured.
+constexpr int kPrefetchAhead = 2;
+
+// A summary has no scores and no output, and its clock has no time to spare. So one of these warps is its porter.
+template <class S>
+__device__ __forceinline__ void feed_summary(Porter<S>& porter, const Bundle& bundle, typename S::Shared& shared) {
+  for (uint32_t step = 0; step < bundle.steps; ++step) {
+    shared.tile_done.template wait_before<S::kValueStages>(step);
+    porter.load(step);  // there is one member, so its course serves any step
+    __syncwarp();
+    porter.prefetch(step + kPrefetchAhead);
+    __syncwarp();
+  }
 }
 
 template <class S>
@@ -173,31 +83,36 @@ __device__ __forceinline__ void scores_role(const SweepParams& p, const Bundle& 
   Porter<S> porter(p, bundle, shared, at);
   const uint32_t fragment = Tile<kRows>::fragment(at);
   for (auto& scores : shared.scores) clear(scores, fragment);
-  // The porter's round reaches from the first loads to the last store.
-  static_assert(S::kValueStages >= 2, "or it would start after the first tile");
-  const int steps = bundle.steps;
-  Course course{};
   ptx::follow_earlier_grids();
-  for (int step = 2 - S::kValueStages; step < steps + 2; ++step) {
-    const bool has_scores = !bundle.strand.summary && step >= 0 && step < steps;
+  if (bundle.strand.summary) {
+    if (at.warp == 0) feed_summary(porter, bundle, shared);
+    return;
+  }
+  const bool is_porter = S::kScoresArePorter && at.warp == 0;
+  CourseFinder<S> recorded;
+  if (is_porter && PREFETCH) porter.prefetch(0);
+  for (uint32_t step = 0; step < bundle.steps; ++step) {
     RecordShare<S> share;
-    if (has_scores) make_scores<S>(step, share, shared, fragment, at);
-    const int incoming = step - 2 + S::kValueStages;
-    if (at.warp == 0) {
-      if (step >= 2) {
-        if (!has_scores) shared.tile_done.wait(step - 2);  // or make_scores has
-        porter.store(step - 2);
-        __syncwarp();
-      }
-      porter.load(incoming);
+    make_scores<S>(step, share, shared, fragment, at, [&] {
+      static_assert(S::kValueStages == 3, "the step before has stored what was in the way");
+      if (is_porter) porter.drain(), porter.load(step);
+      if (S::kScoresArePorter && at.warp == 1 && PREFETCH) porter.prefetch(step + kPrefetchAhead);
+      __syncwarp();
+    });
+    if (is_porter && step >= 2) porter.store(step - 2);
+    __syncwarp();
+    if (S::kRecordsTokens && p.records.with_states) {
+      share.record(S::record_of(p, bundle.strand, recorded.at(step, shared), step), at);
+    }
+  }
+  if (is_porter) {
+#pragma unroll 1
+    for (uint32_t step = max(bundle.steps, 2) - 2; step < bundle.steps; ++step) {
+      shared.tile_done.wait(step);
+      porter.store(step);
       __syncwarp();
     }
-    // The ring is too short to cover a trip to DRAM. Other distances were not measured. In a summary, nothing holds the
-    // second warp back.
-    if (at.warp == !bundle.strand.summary) porter.prefetch(incoming + 2);
-    __syncwarp();
-    if (S::kRecordsTokens && has_scores && p.records.with_states)
-      share.record(S::record_of(p, porter.follow(course, step), step), at);
+    porter.drain();
   }
 }
 

@@ -134,10 +134,11 @@ struct alignas(128) BlockTile {
   }
 
   // `slot` is the lane's place in each block.
+  template <int kFirst = 0, int kEnd = kWidth / 4>
   __device__ __forceinline__ void store(const Place& at, uint32_t slot, const uint32_t (&packed)[kWidth / 4]) {
     uint32_t* first = &words[2 * at.warp][0][slot];
 #pragma unroll
-    for (int i = 0; i < kWidth / 4; ++i) first[(i % 2 * kBandBytes + i / 2 * kBlockBytes) / 4] = packed[i];
+    for (int i = kFirst; i < kEnd; ++i) first[(i % 2 * kBandBytes + i / 2 * kBlockBytes) / 4] = packed[i];
   }
 };
 

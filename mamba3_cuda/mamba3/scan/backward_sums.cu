@@ -36,7 +36,14 @@ __global__ void __launch_bounds__(kThreads) opening_kernel(const __grid_constant
   for (int i = threadIdx.x; i < R * kChannels; i += kThreads) {
     const int rank = i / kChannels, channel = kChannels * slice + i % kChannels;
     const bool exists = rank < shape.rank && channel < shape.headdim;
-    weights[strand_bias_count(R) + i] = exists ? read_or(1.f, p.in.mimo_v, head, rank, channel) : 0;
+    const float weight = exists ? read_or(1.f, p.in.mimo_v, head, rank, channel) : 0;
+    float* to = weights + strand_bias_count(R) + i;
+    if (shape.dtype != DType::kBFloat16) {
+      *to = weight;
+      continue;
+    }
+    bf16* parts = reinterpret_cast<bf16*>(to - i % 2) + i % 2;
+    parts[0] = weight, parts[2] = weight - float(bf16(weight));
   }
 }
 
@@ -74,11 +81,21 @@ __device__ void write_four(float4 x, const View<kDims>& view, int64_t row, int c
   });
 }
 
-// A block per head, side and rank.
+// Element `index` of a head's sums, if they are by pair.
+__device__ void write_bias(float sum, const BackwardContext& p, int head, int index) {
+  const Shape& shape = p.shape;
+  const int R = padded_rank(shape), rank = index / 2 % R, side = index / 2 / R % 2, angle = index / 4 / R;
+  const int2 columns = pair_columns(angle, shape.d_state, p.options.interleaved);
+  if (rank >= shape.rank || 2 * angle >= shape.d_state) return;
+  write(sum, side == 0 ? p.gradients.q_bias : p.gradients.k_bias, head, rank, index % 2 ? columns.y : columns.x);
+}
+
+// A block takes padded_columns of a head's sums. Unless they are by pair, those are of one side and rank.
 __device__ void close_bias(const BackwardContext& p, int block) {
   __shared__ __align__(16) float shares[4 * kThreads];
   const Shape& shape = p.shape;
-  const int R = shape.rank, N = padded_columns(shape), layers = p.schedule.key_layers;
+  const bool by_pair = p.schedule.sums_biases_by_pair;
+  const int R = p.schedule.bias_ranks(shape), N = padded_columns(shape), layers = p.schedule.key_layers;
   const int rank = block % R, side = block / R % 2, head = block / R / 2;
   const int column = 4 * threadIdx.x % N, share = 4 * threadIdx.x / N, share_count = 4 * kThreads / N;
   // A thread takes the same layer in every `apart`-th run.
@@ -89,9 +106,14 @@ __device__ void close_bias(const BackwardContext& p, int block) {
   const int64_t runs = shape.packed ? min(p.schedule.tile_runs, *p.buffers.used_tiles) : p.schedule.tile_runs;
   const int64_t count = first_run < apart ? (runs - first_run + apart - 1) / apart : 0;
   reinterpret_cast<float4*>(shares)[threadIdx.x] =
-      sum_columns(first, count, apart * run_floats, shape.d_state - column);
+      sum_columns(first, count, apart * run_floats, by_pair ? 4 : shape.d_state - column);
   __syncthreads();
-  if (share == 0) {
+  if (by_pair) {
+    if (threadIdx.x >= N) return;
+    float sum = 0;
+    for (int i = 0; i < share_count; ++i) sum += shares[i * N + threadIdx.x];
+    write_bias(sum, p, head, (side * R + rank) * N + threadIdx.x);
+  } else if (share == 0) {
     write_four(sum_fours(shares + column, share_count, N), side == 0 ? p.gradients.q_bias : p.gradients.k_bias,
                int64_t{head} * R + rank, column, shape.d_state);
   }
@@ -249,7 +271,7 @@ struct ClosingJobs {
   int64_t biases, channels, angles, keys, scalars;
 
   constexpr explicit ClosingJobs(const BackwardContext& p)
-      : biases(p.buffers.bias_sums ? p.shape.heads * 2 * p.shape.rank : 0),
+      : biases(p.buffers.bias_sums ? p.shape.heads * 2 * p.schedule.bias_ranks(p.shape) : 0),
         channels(p.shape.heads),
         angles(p.buffers.angle_sums ? angles_job(p).blocks(p.shape) : 0),
         keys(blocks_for(p.buffers.key_sums,

@@ -17,8 +17,9 @@ __device__ __forceinline__ void factor_pairs(float (&x)[kCount]) {
   const auto right_of = [&](int i, float low, float high) {
     return pack<T>(x[i] * ptx::reciprocal(low), x[i + 1] * ptx::reciprocal(high));
   };
-#pragma unroll 1
-  for (float left = 1; left < 1 + 16 * 7 / 128.f; left += 7 / 128.f) {
+#pragma unroll 4
+  for (int candidate = 0; candidate < 16; ++candidate) {
+    const float left = 1 + candidate * (7 / 128.f);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const float2 right = unpack<T>(right_of(i / 2 * 2, left, left));

@@ -41,7 +41,8 @@ constexpr int angle_pitch(int d_state) { return d_state > 128 ? 128 : 64; }
 constexpr int element_bytes(const Shape& shape) { return bytes_of(shape.dtype); }
 
 // Floats in a strand's weights, as the backward's opening kernel lays them out for a padded rank: the biases of two
-// panels, by panel, side, pair, rank and half; then mimo_v.
+// panels, by panel, side, pair, rank and half; then mimo_v. For bfloat16, each pair of that is split into a packed pair
+// and a packed pair of what rounding took from it.
 constexpr int strand_bias_count(int rank) { return 2 * 2 * kColumns * rank; }
 constexpr int strand_weight_count(int rank) { return strand_bias_count(rank) + kChannels * rank; }
 

@@ -228,8 +228,11 @@ BackwardSchedule schedule_backward(const PathSpec& path, const Shape& shape, con
   const int rounds = count_rounds(backward, shape);
 
   // Short chunks fill the card, and long ones leave fewer sums to store and add.
-  BackwardSchedule best{
-      .starts_early = sweep.starts_early, .layers = backward.layers, .key_layers = backward.key_layers, .tiles = tiles};
+  BackwardSchedule best{.starts_early = sweep.starts_early,
+                        .layers = backward.layers,
+                        .key_layers = backward.key_layers,
+                        .tiles = tiles,
+                        .sums_biases_by_pair = backward.sums_biases_by_pair};
   const int places = device.sm_count * sweep.resident_blocks;
   // A packed sequence leaves half a tile empty on average, and not the whole one that `tiles` allows for.
   const int64_t likely_tiles = shape.packed ? tiles - shape.sequences / 2 : tiles;
@@ -284,7 +287,7 @@ BackwardBuffers take_backward_buffers(Arena& arena, const PathSpec& path, const 
       .weights = floats(backward.reads_strand_weights && needs.gradient_kernel,
                         head_parts * strand_weight_count(padded_rank(shape))),
       .key_sums = floats(needs.keys, parts * 2 * tokens * R * columns),
-      .bias_sums = floats(needs.biases, schedule.tile_runs * head_parts * 2 * R * columns),
+      .bias_sums = floats(needs.biases, schedule.tile_runs * head_parts * 2 * schedule.bias_ranks(shape) * columns),
       .token_sums = floats(needs.gradient_kernel, kTokenGradients * tokens * H * schedule.layers),
       .final_ssm = floats(needs.final_frame, states * P * N),
       .final_k = floats(needs.final_frame, states * R * N),

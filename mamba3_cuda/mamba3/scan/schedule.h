@@ -216,10 +216,12 @@ struct BackwardSchedule {
   int bundled_items;                // of the replay
   int64_t tiles;                    // for packed sequences an upper bound
   int64_t tile_runs;                // a block takes every so many-th tile, and has one sum of the biases for them
+  bool sums_biases_by_pair;         // as a thread holds them: by pair, side, padded rank and half
   int chunks, round_chunks;
   int round_heads;  // the most that a round has
   Split split;      // of the adjoint pass, and of a replay without checkpoints
 
+  constexpr int bias_ranks(const Shape& shape) const { return sums_biases_by_pair ? padded_rank(shape) : shape.rank; }
   constexpr int first_head(const Shape& shape, int chunk) const { return int64_t{chunk} * shape.heads / chunks; }
 };
 
@@ -239,7 +241,7 @@ struct BackwardBuffers {
   Staging staging;
   float* weights;        // (H, slices, strand_weight_count)
   float* key_sums;       // (parts, q or k, B, S, R, padded_columns)
-  float* bias_sums;      // (tile runs, H, key layers, q or k, R, padded_columns)
+  float* bias_sums;      // (tile runs, H, key layers), then by pair or (q or k, R, padded_columns)
   float* token_sums;     // (layers, B, H, S, kTokenGradients)
   float* final_ssm;      // (n, H, P, N)
   float* final_k;        // (n, R, H, N)
