@@ -189,6 +189,13 @@ __device__ __forceinline__ void store_global_if(bool wanted, float* to, float va
                "l"(to), "f"(value));
 }
 
+template <class Half>
+  requires(sizeof(Half) == 2)
+__device__ __forceinline__ void store_global_if(bool wanted, Half* to, Half value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b16 [%1], %2; }" ::"r"(static_cast<int>(wanted)),
+               "l"(to), "h"(reinterpret_cast<const uint16_t&>(value)));
+}
+
 // The same for a pair of floats, and for a packed pair.
 __device__ __forceinline__ float2 load_pair_if(bool wanted, const float* from) {
   float2 pair = {};

@@ -135,9 +135,7 @@ __device__ __forceinline__ void store_box(const CUtensorMap& map, uint32_t from,
 }
 
 // Waits until this thread's stores have read their shared memory.
-__device__ __forceinline__ void drain_stores() {
-  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
-}
+__device__ __forceinline__ void drain_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 __device__ __forceinline__ void prefetch_bytes(const void* from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));

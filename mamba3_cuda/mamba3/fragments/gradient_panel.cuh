@@ -122,8 +122,24 @@ class PanelGradient {
   }
 
   // After the tile's last head.
-  __device__ __forceinline__ void close(const GradientWork& work) const {
-    if (p_.buffers.key_sums) write_key_sums(work);
+  __device__ __forceinline__ void close(const GradientWork& work) {
+    const Shape& shape = p_.shape;
+    if (p_.buffers.carried_keys && carry(work)) return;
+    const int chunk = work.part / p_.schedule.layers;
+    const int64_t token = work.row * shape.seqlen + work.token;
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      const Rows& gradient = side == kQuerySide ? p_.gradients.q : p_.gradients.k;
+      if (p_.buffers.key_sums) {
+        const int64_t plane = 2 * (chunk * slices(shape) + work.slice) + side, pitch = padded_columns(shape);
+        write_side(sums_[side], p_.buffers.key_sums + (plane * shape.batch * shape.seqlen + token) * shape.rank * pitch,
+                   pitch, work);
+      } else if (gradient) {
+        const int group = p_.schedule.carries_keys ? 0 : chunk, pitch = shape.groups * shape.d_state;
+        write_side(sums_[side], static_cast<T*>(gradient.data) + token * shape.rank * pitch + group * shape.d_state,
+                   pitch, work);
+      }
+    }
   }
 
   __device__ __forceinline__ void clear_bias_sums(const GradientWork& work) const {
@@ -294,22 +310,40 @@ class PanelGradient {
     }
   }
 
-  __device__ __forceinline__ void write_key_sums(const GradientWork& work) const {
-    const Shape& shape = p_.shape;
-    const int64_t part = work.part / p_.schedule.layers * slices(shape) + work.slice;
-    const int first_token = 2 * ptx::opaque(at_.c), remaining = has_pair() ? work.remaining - first_token : 0;
-    const int pitch = ptx::opaque(padded_columns(shape)), half_apart = column(1) - column(0);
+  // Adds the sums of earlier rounds. Returns true if a later round takes them on.
+  __device__ __forceinline__ bool carry(const GradientWork& work) {
+    constexpr int kVectors = sizeof(sums_) / sizeof(float4);
+    float4* carried = reinterpret_cast<float4*>(p_.buffers.carried_keys) +
+                      (work.tile * panels(p_.shape) + panel_) * kVectors * kThreads + at_.thread;
+    const auto sums_at = [&](int i) { return &sums_[i / 8][i % 8 * 4]; };
+    if (p_.first_chunk > 0) {
 #pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      const int64_t first = ((2 * part + side) * shape.batch + work.row) * shape.seqlen + work.token + first_token;
-      float* to = p_.buffers.key_sums + first * shape.rank * pitch + column(0);
-#pragma unroll
-      for (int i = 0; i < 32; ++i) {
-        const int token = token_of(C::own(i), 0);
-        ptx::store_global_if(token < remaining && (R <= 2 || C::rank(i) < shape.rank),
-                             to + ((token * shape.rank + C::rank(i)) * pitch + C::half(i) * half_apart),
-                             sums_[side][i]);
+      for (int i = 0; i < kVectors; ++i) {
+        const float4 earlier = carried[i * kThreads];
+        float* x = sums_at(i);
+        x[0] += earlier.x, x[1] += earlier.y, x[2] += earlier.z, x[3] += earlier.w;
       }
+    }
+    if (p_.first_chunk + 1 == p_.schedule.chunks) return false;
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i)
+      carried[i * kThreads] = {sums_at(i)[0], sums_at(i)[1], sums_at(i)[2], sums_at(i)[3]};
+    return true;
+  }
+
+  // `first` is the row of the tile's first token and rank, and the others follow at `pitch`.
+  template <class Stored>
+  __device__ __forceinline__ void write_side(const Accumulator& sums, Stored* first, int pitch,
+                                             const GradientWork& work) const {
+    const int ranks = p_.shape.rank, first_token = 2 * ptx::opaque(at_.c);
+    const int remaining = has_pair() ? work.remaining - first_token : 0, half_apart = column(1) - column(0);
+    pitch = ptx::opaque(pitch);
+    Stored* to = first + first_token * ranks * pitch + column(0);
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      const int token = token_of(C::own(i), 0);
+      ptx::store_global_if(token < remaining && (R <= 2 || C::rank(i) < ranks),
+                           to + ((token * ranks + C::rank(i)) * pitch + C::half(i) * half_apart), Stored(sums[i]));
     }
   }
 

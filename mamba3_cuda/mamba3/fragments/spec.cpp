@@ -32,6 +32,7 @@ BackwardSpec backward(const Shape& shape, const Device&) {
           .key_layers = slices(shape),
           .record_bytes = record_bytes(shape, true),
           .stateless_record_bytes = record_bytes(shape, false),
+          .may_finish_keys = true,
           .sums_biases_by_pair = true,
           .widens_under_norm = true};
 }

@@ -10,14 +10,17 @@
 #include "mamba3/algebra.cuh"
 #include "mamba3/api.h"
 #include "mamba3/hopper/tile.cuh"
+#include "mamba3/hopper/turn.cuh"
 #include "mamba3/scan/scalars.cuh"
 
 namespace mamba3::hopper {
 
-// (cos, sin) as float16, whose 11 bits are as many as any operand has.
+// Of a block of angles, with a plane for each word of a Turn.
 template <int kTokens>
 struct alignas(16) Turns {
-  uint32_t pairs[kTokens][kBlockAngles];
+  static constexpr int kPlanes = kTurnWords<kRows / kTokens>;
+
+  uint32_t planes[kPlanes][kTokens][kBlockAngles];
 
   // The four quarters of the tokens are written at once, to different banks. Four tokens are read with one column.
   static __device__ __forceinline__ uint32_t column(uint32_t token, uint32_t angle) {
@@ -55,7 +58,10 @@ struct Timelines {
   Timeline adt, dt, trap, angle;
 
   __device__ __forceinline__ Timelines(const Inputs& in, const Stretch& tile, int own_angle)
-      : adt(in.adt, tile), dt(in.dt, tile), trap(in.trap, tile), angle(in.angles, 1, in.angles.offset(tile.row, 0, tile.head, own_angle)) {}
+      : adt(in.adt, tile),
+        dt(in.dt, tile),
+        trap(in.trap, tile),
+        angle(in.angles, 1, in.angles.offset(tile.row, 0, tile.head, own_angle)) {}
 };
 
 // A thread's kCount neighbouring tokens of a Timeline, in two halves: `fetch` only starts the loads. Past the end of
@@ -69,7 +75,8 @@ class Run {
       // Each address comes from the last. ptxas would keep the multiples of the pitch in registers.
       const char* from = line[token];
 #pragma unroll
-      for (int i = 0; i < kCount; ++i, from = ptx::displace(from, line.pitch, 1)) bits[i] = ptx::load_global_if<Bits>(wanted && i < count, from);
+      for (int i = 0; i < kCount; ++i, from = ptx::displace(from, line.pitch, 1))
+        bits[i] = ptx::load_global_if<Bits>(wanted && i < count, from);
     };
     if constexpr (kBranches) {
       line.is_wide() ? fetch_as(uint32_t{}, bits_, true) : fetch_as(uint16_t{}, bits_, true);
@@ -185,7 +192,8 @@ class PhaseClock {
   // Only its own warp uses each row.
   using Steps = float[kGroupWarps][kTokens];
 
-  __device__ __forceinline__ PhaseClock(const Shape& shape, const Inputs& in, const Options& options, Steps& steps, const Place& at)
+  __device__ __forceinline__ PhaseClock(const Shape& shape, const Inputs& in, const Options& options, Steps& steps,
+                                        const Place& at)
       : shape_(shape), in_(in), options_(options), steps_(steps[at.warp]), at_(at), tokens_(at) {}
 
   static __device__ __forceinline__ int angle(int block, const Place& at) {
@@ -193,7 +201,9 @@ class PhaseClock {
   }
 
   // That of its Timelines. It exists, for the sake of the prefetches.
-  __device__ __forceinline__ int loaded_angle() const { return kHasRates ? angle(0, at_) : min(angle(0, at_), shape_.angles - 1); }
+  __device__ __forceinline__ int loaded_angle() const {
+    return kHasRates ? angle(0, at_) : min(angle(0, at_), shape_.angles - 1);
+  }
 
   __device__ __forceinline__ void fetch(const Timelines& lines, const Stretch& tile, int block) {
     dt_.fetch(lines.dt, tile.token + tokens_.first, tile.remaining - tokens_.first);
@@ -244,11 +254,14 @@ class PhaseClock {
 
   // Of the last sum.
   __device__ __forceinline__ void write(Turns<kTokens>& turns) const {
-    uint32_t* first = &turns.pairs[0][0] + first_turn_;
+    uint32_t* first = &turns.planes[0][0][0] + first_turn_;
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
       const float radians = fmaf(phases_[i], kTwoPi, earlier_);
-      first[i * kBlockAngles] = pack<f16>(__cosf(radians), __sinf(radians));
+      const auto turn = Turn<Turns<kTokens>::kPlanes>::of({__cosf(radians), __sinf(radians)});
+#pragma unroll
+      for (int plane = 0; plane < turns.kPlanes; ++plane)
+        first[(plane * kTokens + i) * kBlockAngles] = turn.words[plane];
     }
   }
 

@@ -40,6 +40,7 @@ BackwardSpec backward(const Shape& shape, const Device&) {
           .stateless_record_bytes = record_bytes(padded_rank(shape), false),
           .state_bytes = state_bytes(shape),
           .longest_run = most_gradient_tiles(shape.rank),
+          .may_finish_keys = true,
           .sums_biases_by_pair = true,
           .reads_strand_weights = true};
 }

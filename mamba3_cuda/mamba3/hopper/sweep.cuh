@@ -220,7 +220,7 @@ __device__ __forceinline__ void state_role(const SweepParams& p, const Bundle& b
   ptx::follow_earlier_grids();
   Channels<S> channels(p, bundle.strand, shared, at);
   // While a tile's first product runs: the state, its packed copy, y, and the values exact, packed and weighted.
-  static_assert(S::N / 2 + S::N / 4 + 32 + (32 + 16 + 16) < SweepRegisters<S::kPass>::kState);
+  static_assert(S::N / 2 + S::N / 4 + 32 + (32 + 16 + 16) < SweepRegisters<S::kPass, S::R>::kState);
   float state[S::N / 2];
   const uint32_t dy_fragment = BlockTile<kRows>::fragment(at);
   Ending<S> ending;
@@ -283,7 +283,7 @@ __device__ __forceinline__ void state_role(const SweepParams& p, const Bundle& b
 template <class S>
 __device__ __forceinline__ void init_barriers(typename S::Shared& shared) {
   shared.keys_ready.init_for_warps(kGroupWarps);
-  shared.keys_loaded.init_for_warps(kGroupWarps);
+  shared.keys_loaded.init_for_warps(kGroupWarps + 2);  // and the jobs of the keys and the scalars
   shared.later_turns_ready.init_for_warps(kGroupWarps);
   shared.turns_free.init_for_warps(kGroupWarps);
   shared.scores_ready.init_for_warps(kGroupWarps);
@@ -296,7 +296,7 @@ __device__ __forceinline__ void init_barriers(typename S::Shared& shared) {
 template <class T, int N, int R, Pass kPass>
 __global__ void __launch_bounds__(kSweepThreads, 1) sweep_kernel(const __grid_constant__ SweepParams p) {
   using S = Sweep<T, N, R, kPass>;
-  using Registers = SweepRegisters<kPass>;
+  using Registers = SweepRegisters<kPass, R>;
   auto& shared = shared_memory<typename S::Shared>();
 
   // A dense call finds its work without reading memory, and has no padding. So it gets ready while the grid before it

@@ -1,7 +1,7 @@
 // The role of a sweep that runs furthest ahead: it loads q and k, and keeps the time. It may be the porter too.
 #pragma once
 
-#include "mamba3/hopper/sweep_porter.cuh"
+#include "mamba3/hopper/sweep_jobs.cuh"
 
 namespace mamba3::hopper {
 
@@ -44,29 +44,6 @@ __device__ __forceinline__ void write_end_phases(const SweepParams& p, const Wor
   }
 }
 
-// A whole warp calls this. A summary has no readers.
-template <class S>
-__device__ __forceinline__ void load_keys(const SweepParams& p, const Stretch& tile, int group, bool is_summary,
-                                          uint32_t step, typename S::Shared& shared) {
-  using KeyTile = Tile<kRows, S::N>;
-  shared.tile_done.template wait_before<S::kKeyStages>(step);
-  if (ptx::elect()) {
-    const auto load = [&](const KeyTile& to, const CUtensorMap& map) {
-#pragma unroll
-      for (int panel = 0; panel < KeyTile::kPanels; ++panel) {
-        ptx::load_box(to.address() + panel * KeyTile::kPanelBytes, map, shared.keys_loaded[step], kColumns * panel,
-                      tile.token, 0, group, tile.row);
-      }
-    };
-    const auto& keys = shared.keys[step % S::kKeyStages];
-    shared.keys_loaded[step].expect((is_summary ? 1 : 2) * sizeof(KeyTile));
-    load(keys.writers, S::kBackwards ? p.q_map : p.k_map);
-    if (!is_summary) load(keys.readers, S::kBackwards ? p.k_map : p.q_map);
-    shared.remaining[step % S::kKeyStages] = tile.remaining;
-  }
-  __syncwarp();
-}
-
 // kNone is for plain keys. kRates is for what squash.cu has made of the angles.
 enum class Angles { kNone, kGiven, kRates };
 
@@ -85,11 +62,11 @@ __device__ __forceinline__ void clock_role(const SweepParams& p, const Bundle& b
   PhaseClock<T, S::kTokens, kAngles == Angles::kRates> phases(p.shape, p.in, p.options, shared.steps, at);
   const int angle = phases.angle(0, at);
 
-  // Jobs for one warp take ten cycles an instruction, so the warps do them in turn.
+  // Jobs for one warp take ten cycles an instruction, so the warps do them in turn. A summary's fall to the scores.
   enum Job { kScalars = 0, kKeys = 2, kValues = 3 };
-  const auto has_job = [&](Job job, uint32_t step) { return at.warp == (step + job) % kGroupWarps; };
+  const uint32_t worker = strand.summary ? kGroupWarps : at.warp;
+  const auto has_job = [&](Job job, uint32_t step) { return worker == (step + job) % kGroupWarps; };
   Porter<S> porter(p, bundle, shared, at);
-  const bool is_porter = !S::kScoresArePorter && !strand.summary;
   constexpr int kValuesLag = S::kKeyStages - S::kValueStages;  // so that both rings are free at the same time
 
   uint32_t step = 0, turn = 0;  // of the ring of turns, through which a tile's second block goes ahead of its first
@@ -108,7 +85,8 @@ __device__ __forceinline__ void clock_role(const SweepParams& p, const Bundle& b
       return p.records.phases + uint64_t{record_number(course.record, strand, at_step)} * kMaxAngles + angle;
     };
     const Timelines lines(p.in, tile_at(step), phases.loaded_angle());
-    CheckpointSteps<S::kPass == Pass::kForward && kHasTurns> checkpoints(p, work, step, course.extras & Course::kCheckpoints);
+    CheckpointSteps<S::kPass == Pass::kForward && kHasTurns> checkpoints(p, work, step,
+                                                                         course.extras & Course::kCheckpoints);
     const bool has_last_tile = step < course.end_step && course.end_step == bundle.steps;
     if (member == 0) ptx::follow_earlier_grids();
     float phase[kMaxBlocks] = {};
@@ -131,32 +109,30 @@ __device__ __forceinline__ void clock_role(const SweepParams& p, const Bundle& b
           phases.fetch(lines, tile, blocks - 1);
 #pragma unroll
           for (int block = 0; S::kBackwards && block < kMaxBlocks; ++block) {
-            phase[block] = __uint_as_float(ptx::load_global_if<uint32_t>(block < blocks, recorded_phases(step) + kBlockAngles * block));
+            phase[block] = __uint_as_float(
+                ptx::load_global_if<uint32_t>(block < blocks, recorded_phases(step) + kBlockAngles * block));
           }
+          if (S::kBackwards && prefetches) ptx::prefetch(recorded_phases(step + kAhead));
           if (prefetches && (kAngles == Angles::kRates || p.shape.angles > 0)) phases.prefetch(lines, later);
         }
         if (has_job(kScalars, step)) {
           scalars.fetch(lines, tile);
           if (prefetches) scalars.prefetch(lines, later);
-          if (S::kBackwards && kHasTurns && prefetches) ptx::prefetch(recorded_phases(step + kAhead));
         }
 
         if (step > 0) hand_over(step - 1, blocks > 1);
 
         if (has_job(kKeys, step)) {
-          load_keys<S>(p, tile, strand.group, strand.summary, step, shared);
-          if (is_porter) porter.prefetch(course, step);
+          load_keys<S, /*kWithReaders=*/true>(p, tile, strand.group, step, shared);
+          if (!S::kScoresArePorter) porter.prefetch(course, step);
           __syncwarp();
         }
-        if (is_porter && has_job(kValues, step)) porter.exchange(int(step) - kValuesLag);
+        if (!S::kScoresArePorter && has_job(kValues, step)) porter.exchange(int(step) - kValuesLag);
         if constexpr (S::kPass == Pass::kReplay) {
           ptx::store_global_if(at.c < (strand.summary ? 0 : blocks), recorded_phases(step) + kBlockAngles * at.c,
                                at.c == 0 ? phase[0] : phase[kMaxBlocks - 1]);
         }
-        if (has_job(kScalars, step)) {
-          shared.tile_done.template wait_before<S::kKeyStages>(step);
-          scalars.write(shared.scalars[step % S::kKeyStages]);
-        }
+        if (has_job(kScalars, step)) write_scalars<S>(scalars, step, shared);
         if (blocks > 1) [[unlikely]] {
           phase[kMaxBlocks - 1] = phases.sum(phase[kMaxBlocks - 1]);
           phases.fetch_angles(lines, tile, 0);
@@ -176,7 +152,8 @@ __device__ __forceinline__ void clock_role(const SweepParams& p, const Bundle& b
   // Each warp has one turn left at most.
   static_assert(S::kKeyStages <= kGroupWarps);
   step += (at.warp - step - kValues) % kGroupWarps;
-  if (is_porter && step < bundle.steps + S::kKeyStages) porter.exchange(int(step) - kValuesLag);
+  if (!S::kScoresArePorter && !strand.summary && step < bundle.steps + S::kKeyStages)
+    porter.exchange(int(step) - kValuesLag);
 }
 
 }  // namespace mamba3::hopper

@@ -10,12 +10,12 @@ namespace mamba3::hopper {
 
 // Registers of a thread, by role. Other splits were not measured. More for a role can make it spill more, so read the
 // builder's report after a change.
-template <Pass kPass>
+template <Pass kPass, int R>
 struct SweepRegisters {
   static constexpr int kLaunched = ptx::kRegistersPerSm / kSweepThreads;
   static constexpr bool kIsReplay = kPass == Pass::kReplay;
-  static constexpr int kClock = kIsReplay ? 96 : 88, kRotation = kIsReplay ? 96 : 104, kScores = kIsReplay ? 72 : 80;
-  static constexpr int kState = kIsReplay ? 248 : 240;
+  static constexpr int kClock = 88, kRotation = kIsReplay && R == 1 ? 96 : 104;
+  static constexpr int kScores = kIsReplay && R > 1 ? 72 : 80, kState = kIsReplay ? 248 : 240;
 
   static_assert(kSweepThreads == 4 * kGroupThreads, "a warpgroup for each role");
   static_assert(kClock + kRotation + kScores + kState <= 4 * kLaunched,
@@ -90,7 +90,7 @@ struct Sweep {
   static constexpr int kValueStages = 3;
 
   // Or else the clock is the porter. At rank 1 it has no time to spare, and the scores' first warps have less to mask.
-  static constexpr bool kScoresArePorter = R == 1 && kPass != Pass::kReplay;
+  static constexpr bool kScoresArePorter = R == 1;
 
   enum NamedBarrier { kStateBarrier = 1 };
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "mamba3/hopper/mask.cuh"
-#include "mamba3/hopper/sweep_porter.cuh"
+#include "mamba3/hopper/sweep_jobs.cuh"
 
 namespace mamba3::hopper {
 
@@ -59,21 +59,34 @@ __device__ __forceinline__ void make_scores(uint32_t step, RecordShare<S>& share
   shared.scores_ready[step].arrive_warp();
 }
 
-#ifndef PREFETCH
-#define PREFETCH 1
-#endif
-// Of the porter's prefetches. Other distances were not measured.
-constexpr int kPrefetchAhead = 2;
-
-// A summary has no scores and no output, and its clock has no time to spare. So one of these warps is its porter.
+// A summary has no scores, and its clock would set the pace. So these warps take all the jobs that they can.
 template <class S>
-__device__ __forceinline__ void feed_summary(Porter<S>& porter, const Bundle& bundle, typename S::Shared& shared) {
-  for (uint32_t step = 0; step < bundle.steps; ++step) {
-    shared.tile_done.template wait_before<S::kValueStages>(step);
-    porter.load(step);  // there is one member, so its course serves any step
-    __syncwarp();
-    porter.prefetch(step + kPrefetchAhead);
-    __syncwarp();
+__device__ __forceinline__ void feed_summary(const SweepParams& p, const Bundle& bundle, typename S::Shared& shared,
+                                             const Place& at) {
+  constexpr int kAhead = 2;  // of the prefetches. Other distances were not measured
+  const Course course = S::course_at(shared, 0);
+  const auto tile_at = [&](uint32_t step) { return S::stretch_of(course, bundle.strand.head, step); };
+  Porter<S> porter(p, bundle, shared, at);
+  if (at.warp == 0) {
+    for (uint32_t step = 0; step < bundle.steps; ++step) {
+      shared.tile_done.template wait_before<S::kValueStages>(step);
+      porter.load(step);
+      __syncwarp();
+      if (step + kAhead < bundle.steps) porter.prefetch(course, step + kAhead);
+      __syncwarp();
+    }
+  } else if (at.warp == 1) {
+    for (uint32_t step = 0; step < bundle.steps; ++step)
+      load_keys<S, /*kWithReaders=*/false>(p, tile_at(step), bundle.strand.group, step, shared);
+  } else {
+    ScalarClock<typename S::T, S::kTokens> scalars(p.in, at);
+    const Timelines lines(p.in, tile_at(0), 0);
+    for (uint32_t step = at.warp % 2; step < bundle.steps; step += 2) {
+      scalars.fetch(lines, tile_at(step));
+      if (const Stretch later = tile_at(step + 2 * kAhead); later.remaining >= S::kTokens)
+        scalars.prefetch(lines, later);
+      write_scalars<S>(scalars, step, shared);
+    }
   }
 }
 
@@ -84,19 +97,14 @@ __device__ __forceinline__ void scores_role(const SweepParams& p, const Bundle& 
   const uint32_t fragment = Tile<kRows>::fragment(at);
   for (auto& scores : shared.scores) clear(scores, fragment);
   ptx::follow_earlier_grids();
-  if (bundle.strand.summary) {
-    if (at.warp == 0) feed_summary(porter, bundle, shared);
-    return;
-  }
+  if (bundle.strand.summary) return feed_summary<S>(p, bundle, shared, at);
   const bool is_porter = S::kScoresArePorter && at.warp == 0;
   CourseFinder<S> recorded;
-  if (is_porter && PREFETCH) porter.prefetch(0);
   for (uint32_t step = 0; step < bundle.steps; ++step) {
     RecordShare<S> share;
     make_scores<S>(step, share, shared, fragment, at, [&] {
       static_assert(S::kValueStages == 3, "the step before has stored what was in the way");
       if (is_porter) porter.drain(), porter.load(step);
-      if (S::kScoresArePorter && at.warp == 1 && PREFETCH) porter.prefetch(step + kPrefetchAhead);
       __syncwarp();
     });
     if (is_porter && step >= 2) porter.store(step - 2);

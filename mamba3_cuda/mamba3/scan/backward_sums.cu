@@ -169,7 +169,7 @@ __device__ void close_channels(const BackwardContext& p, int head) {
   }
 }
 
-// Four columns of dq and of dk.
+// Four columns of dq and of dk. If the gradient kernel has finished them, only those outside all sequences are left.
 __device__ void close_keys(const BackwardContext& p, int64_t index) {
   const Shape& shape = p.shape;
   const int N = padded_columns(shape), group_parts = p.schedule.chunks / shape.groups * p.schedule.key_layers;
@@ -180,6 +180,7 @@ __device__ void close_keys(const BackwardContext& p, int64_t index) {
   const int64_t row = shape.groups == 1 ? group_row : group_row / shape.groups;
   const int64_t group = group_row - row * shape.groups;
   const int count = !shape.packed || is_in_sequence(p, row / shape.rank) ? group_parts : 0;
+  if (count > 0 && p.schedule.finishes_keys) return;
   const float* from = p.buffers.key_sums + group * group_parts * 2 * side_floats + row * N + column;
   float4 dq = {}, dk = {};
   if (const int columns = shape.d_state - column; columns < 4) {
@@ -274,7 +275,7 @@ struct ClosingJobs {
       : biases(p.buffers.bias_sums ? p.shape.heads * 2 * p.schedule.bias_ranks(p.shape) : 0),
         channels(p.shape.heads),
         angles(p.buffers.angle_sums ? angles_job(p).blocks(p.shape) : 0),
-        keys(blocks_for(p.buffers.key_sums,
+        keys(blocks_for((p.gradients.q || p.gradients.k) && (!p.schedule.finishes_keys || p.shape.packed),
                         p.shape.batch * p.shape.seqlen * p.shape.rank * p.shape.groups * padded_columns(p.shape) / 4)),
         scalars(p.buffers.token_sums ? scalars_job(p).blocks(p.shape) : 0) {}
 };

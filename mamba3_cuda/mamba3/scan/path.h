@@ -39,9 +39,10 @@ struct BackwardSpec {
   int staged_bytes;                          // of a strand's tile, beside its record
   int longest_span;                          // of the gate kernels; 0 if the sweep does their work
   int longest_run;                           // of tiles in a block of the gradient kernel; 0 if it takes one
-  bool sums_biases_by_pair;                  // as BackwardSchedule has it
-  bool reads_strand_weights;                 // its gradient kernel does, so the opening kernel lays them out
-  bool widens_under_norm;                    // bfloat16 operands would miss the bound, so it takes float32 copies
+  bool may_finish_keys;
+  bool sums_biases_by_pair;   // both as in BackwardSchedule
+  bool reads_strand_weights;  // its gradient kernel does, so the opening kernel lays them out
+  bool widens_under_norm;     // bfloat16 operands would miss the bound, so it takes float32 copies
 };
 
 struct PathSpec {

@@ -245,6 +245,11 @@ BackwardSchedule schedule_backward(const PathSpec& path, const Shape& shape, con
     if (time < least_time * 0.97) least_time = time, best.chunks = chunks, best.round_chunks = round_chunks;
   }
   best.tile_runs = count_tile_runs(tiles, likely_tiles, best.round_chunks * best.layers, backward.longest_run, places);
+  // Carried sums fill whole tiles, which very short sequences would make large.
+  const bool may_carry = shape.groups == 1 && best.round_chunks == 1 &&
+                         tiles * tile_tokens(shape) <= best.chunks * shape.batch * shape.seqlen;
+  best.finishes_keys = backward.may_finish_keys && best.key_layers == 1 && (best.chunks == shape.groups || may_carry);
+  best.carries_keys = best.finishes_keys && best.chunks > shape.groups;
   best.round_heads = ceil_div<int64_t>(int64_t{best.round_chunks} * shape.heads, best.chunks);
   best.split = choose_split(sweep, shape, best.round_heads, device);
   best.sweep_items = best.split.places(shape);
@@ -286,7 +291,8 @@ BackwardBuffers take_backward_buffers(Arena& arena, const PathSpec& path, const 
       .staging = path.take_backward_staging(arena, shape, schedule, needs),
       .weights = floats(backward.reads_strand_weights && needs.gradient_kernel,
                         head_parts * strand_weight_count(padded_rank(shape))),
-      .key_sums = floats(needs.keys, parts * 2 * tokens * R * columns),
+      .key_sums = floats(needs.keys && !schedule.finishes_keys, parts * 2 * tokens * R * columns),
+      .carried_keys = floats(needs.keys && schedule.carries_keys, schedule.tiles * 2 * kRows * columns),
       .bias_sums = floats(needs.biases, schedule.tile_runs * head_parts * 2 * schedule.bias_ranks(shape) * columns),
       .token_sums = floats(needs.gradient_kernel, kTokenGradients * tokens * H * schedule.layers),
       .final_ssm = floats(needs.final_frame, states * P * N),

@@ -218,6 +218,9 @@ struct BackwardSchedule {
   int64_t tile_runs;                // a block takes every so many-th tile, and has one sum of the biases for them
   bool sums_biases_by_pair;         // as a thread holds them: by pair, side, padded rank and half
   int chunks, round_chunks;
+  // Where no two blocks of a round add to the same dq and dk, the gradient kernel rounds and writes them itself. If
+  // they come from several rounds, each carries its sums over to the next.
+  bool finishes_keys, carries_keys;
   int round_heads;  // the most that a round has
   Split split;      // of the adjoint pass, and of a replay without checkpoints
 
@@ -241,6 +244,7 @@ struct BackwardBuffers {
   Staging staging;
   float* weights;        // (H, slices, strand_weight_count)
   float* key_sums;       // (parts, q or k, B, S, R, padded_columns)
+  float* carried_keys;   // (tiles, panels), then q and k as the threads hold them
   float* bias_sums;      // (tile runs, H, key layers), then by pair or (q or k, R, padded_columns)
   float* token_sums;     // (layers, B, H, S, kTokenGradients)
   float* final_ssm;      // (n, H, P, N)

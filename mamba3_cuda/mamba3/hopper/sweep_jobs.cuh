@@ -1,9 +1,40 @@
-// Moves the state role's tiles in and out. One whole warp makes each call, and its steps never go back.
+// The jobs of a sweep that take one whole warp, of whichever role has the time. A warp's steps never go back.
 #pragma once
 
 #include "mamba3/hopper/sweep_layout.cuh"
 
 namespace mamba3::hopper {
+
+// A summary has no readers.
+template <class S, bool kWithReaders>
+__device__ __forceinline__ void load_keys(const SweepParams& p, const Stretch& tile, int group, uint32_t step,
+                                          typename S::Shared& shared) {
+  using KeyTile = Tile<kRows, S::N>;
+  shared.tile_done.template wait_before<S::kKeyStages>(step);
+  if (ptx::elect()) {
+    const auto load = [&](const KeyTile& to, const CUtensorMap& map) {
+#pragma unroll
+      for (int panel = 0; panel < KeyTile::kPanels; ++panel) {
+        ptx::load_box(to.address() + panel * KeyTile::kPanelBytes, map, shared.keys_loaded[step], kColumns * panel,
+                      tile.token, 0, group, tile.row);
+      }
+    };
+    const auto& keys = shared.keys[step % S::kKeyStages];
+    shared.keys_loaded[step].expect((kWithReaders ? 2 : 1) * sizeof(KeyTile));
+    load(keys.writers, S::kBackwards ? p.q_map : p.k_map);
+    if (kWithReaders) load(keys.readers, S::kBackwards ? p.k_map : p.q_map);
+    shared.remaining[step % S::kKeyStages] = tile.remaining;
+  }
+  shared.keys_loaded[step].arrive_warp_if(true);
+}
+
+template <class S>
+__device__ __forceinline__ void write_scalars(const ScalarClock<typename S::T, S::kTokens>& fetched, uint32_t step,
+                                              typename S::Shared& shared) {
+  shared.tile_done.template wait_before<S::kKeyStages>(step);
+  fetched.write(shared.scalars[step % S::kKeyStages]);
+  shared.keys_loaded[step].arrive_warp_if(true);
+}
 
 // The course of each step, for steps that never go back. Whole warps use it.
 template <class S>
@@ -11,7 +42,8 @@ class CourseFinder {
  public:
   __device__ __forceinline__ const Course& at(uint32_t step, const typename S::Shared& shared) {
 #pragma unroll 1
-    while (step >= course_.end_step) [[unlikely]] course_ = S::course_at(shared, next_member_++);
+    while (step >= course_.end_step) [[unlikely]]
+      course_ = S::course_at(shared, next_member_++);
     return course_;
   }
 
@@ -20,6 +52,7 @@ class CourseFinder {
   uint32_t next_member_ = 0;
 };
 
+// Moves the state role's tiles in and out.
 template <class S>
 class Porter {
  public:
@@ -40,10 +73,6 @@ class Porter {
   }
 
   // Calls a tile's inputs into L2, because the ring is too short to cover a trip to DRAM.
-  __device__ __forceinline__ void prefetch(uint32_t step) {
-    if (step < bundle_.steps) prefetch(incoming_.at(step, shared_), step);
-  }
-
   __device__ __forceinline__ void prefetch(const Course& course, uint32_t step) const {
     if (!ptx::elect()) return;
     for_each_input(
