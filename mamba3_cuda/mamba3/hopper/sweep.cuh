@@ -12,31 +12,32 @@
 // Four warpgroups form a pipeline, with the registers of SweepRegisters:
 //
 //   role       makes
-//   clock      loads of q and k; scalars; cos and sin
+//   clock      cos and sin
 //   rotation   Q and K, in place
-//   scores     (Q K') * M; its first warp is the porter, which loads v, z and dy and stores the output
+//   scores     (Q K') * M
 //   state      the products above, and the pass's ending
 //
-// They meet at these barriers. Each but the last three is a Ring, with a phase for each tile or, in the case of
-// turns_free, for each block of angles. A role arrives with all four warps, and a copy with one lane and its bytes.
+// Three jobs take one warp each (sweep_jobs.cuh): loading q and k, making the scalars, and that of the porter, who
+// loads v, z and dy and stores the output. The clock's warps do them in turn. At rank 1 the porter is the first warp of
+// the scores, and in a summary the scores do all three.
 //
-//   barrier            who arrives          who waits                    what is guarded
-//   keys_loaded        clock, its copies    rotation                     `keys` holds q and k; a block of `turns` is
-//   made later_turns_ready  clock                rotation                     the tile's other block is made, if it has
-//   two;
-//                                                                        with its last block, `scalars` is made
-//   turns_free         rotation             clock, 2 blocks later        `turns` is free
-//   keys_ready         rotation             scores; state, in a summary  `keys` holds Q and K; passes on those two
-//   scores_ready       scores               state                        `scores` is made; passes on keys_ready and
-//                                                                        values_loaded
-//   values_loaded      the porter's copies  scores; summary's state      `values` holds v, z and dy
-//   tile_done          state                clock, kKeyStages later      `keys` and `scalars` are free
-//                                           scores, 2 tiles later        `scores` is free
-//                                           porter                       `values` holds the output, and then is free
-//   column_sums_ready  both blocks' copies  state                        `column_sums`, for a norm over a cluster
-//   kStateBarrier      state                state                        `previous_key`; `column_sums` in a lone block
-//   the block's        all                  all                          `bundle`, `works`, `courses` and the rings
-//   the cluster's      all of both blocks   all of both blocks           the other block's rings are initialised
+// They meet at these barriers. Each but the last three is a Ring, with a phase for each tile or, in the case of
+// turns_free, for each block of angles. A role arrives with all four warps, a job with one, and a copy with its bytes.
+//
+//   barrier            who arrives           who waits               what is guarded
+//   keys_loaded        clock, keys, scalars  rotation                `keys` holds q and k; `scalars`; a block of
+//   `turns` later_turns_ready  clock                 rotation                the tile's other block, if it has two
+//   turns_free         rotation              clock, 2 blocks later   `turns` is free
+//   keys_ready         rotation              scores, or else state   `keys` holds Q and K; passes on keys_loaded
+//   values_loaded      the porter's copies   scores, or else state   `values` holds v, z and dy
+//   scores_ready       scores                state                   `scores` is made; passes on those two
+//   tile_done          state                 keys and scalars        they are free, kKeyStages later
+//                                            scores, 2 tiles later   `scores` is free
+//                                            porter                  `values` holds the output, and then is free
+//   column_sums_ready  both blocks' copies   state                   `column_sums`, for a norm over a cluster
+//   kStateBarrier      state                 state                   `previous_key`; `column_sums` in a lone block
+//   the block's        all                   all                     `bundle`, `works`, `courses` and the rings
+//   the cluster's      all of both blocks    all of both blocks      the other block's rings are initialised
 //
 // Shared memory that wgmma or TMA reads next also needs fence_async_shared: from the rotation and the scores before
 // they arrive, and for the output from the porter after its wait.

@@ -1,4 +1,4 @@
-// The role of a sweep that runs furthest ahead: it loads q and k, and keeps the time. It may be the porter too.
+// The role of a sweep that runs furthest ahead: it keeps the time, and its warps take the jobs in turn.
 #pragma once
 
 #include "mamba3/hopper/sweep_jobs.cuh"
@@ -47,7 +47,7 @@ __device__ __forceinline__ void write_end_phases(const SweepParams& p, const Wor
 // kNone is for plain keys. kRates is for what squash.cu has made of the angles.
 enum class Angles { kNone, kGiven, kRates };
 
-// Starts the loads of q and k, and computes each tile's scalars and turns while they are under way. A trip of the loop
+// A trip of the loop
 // fetches for one tile, hands over the tile before, and then uses what it fetched. So that wait covers the loads, and a
 // new member starts between two trips, where its code does not crowd the instruction cache.
 template <class S, Angles kAngles>
