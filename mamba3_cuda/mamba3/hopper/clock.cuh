@@ -10,17 +10,15 @@
 #include "mamba3/algebra.cuh"
 #include "mamba3/hopper/tile.cuh"
 #include "mamba3/hopper/timeline.cuh"
-#include "mamba3/hopper/turn.cuh"
 #include "mamba3/scan/scalars.cuh"
 
 namespace mamba3::hopper {
 
-// Of a block of angles, with a plane for each word of a Turn.
+// (cos, sin) as float16, whose 11 bits are as many as any operand has. float32 would spare the unpacking, but took as
+// long on an H200.
 template <int kTokens>
 struct alignas(16) Turns {
-  static constexpr int kPlanes = kTurnWords<kRows / kTokens>;
-
-  uint32_t planes[kPlanes][kTokens][kBlockAngles];
+  uint32_t pairs[kTokens][kBlockAngles];
 
   // The four quarters of the tokens are written at once, to different banks. Four tokens are read with one column.
   static __device__ __forceinline__ uint32_t column(uint32_t token, uint32_t angle) {
@@ -175,14 +173,11 @@ class PhaseClock {
 
   // Of the last sum.
   __device__ __forceinline__ void write(Turns<kTokens>& turns) const {
-    uint32_t* first = &turns.planes[0][0][0] + first_turn_;
+    uint32_t* first = &turns.pairs[0][0] + first_turn_;
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
       const float radians = fmaf(phases_[i], kTwoPi, earlier_);
-      const auto turn = Turn<Turns<kTokens>::kPlanes>::of({__cosf(radians), __sinf(radians)});
-#pragma unroll
-      for (int plane = 0; plane < turns.kPlanes; ++plane)
-        first[(plane * kTokens + i) * kBlockAngles] = turn.words[plane];
+      first[i * kBlockAngles] = pack<f16>(__cosf(radians), __sinf(radians));
     }
   }
 

@@ -4,7 +4,6 @@
 #include "mamba3/fragments/gradient_panel.cuh"
 #include "mamba3/hopper/kernels.h"
 #include "mamba3/hopper/record.cuh"
-#include "mamba3/hopper/turn.cuh"
 
 namespace mamba3::hopper::gradient {
 
@@ -75,19 +74,13 @@ struct Work : fragments::GradientWork {
   }
 };
 
-// (cos, sin) at a thread's tokens, rounded as the sweeps have them. Indexed like an accumulator.
+// (cos, sin) at a thread's tokens, in float16 as the sweeps have them. Indexed like an accumulator.
 template <int R>
 struct Turns {
-  static constexpr int kPlanes = kTurnWords<R>;
-
-  alignas(16) float planes[kPlanes][fragments::Columns<R>::kOwn];
+  alignas(16) float pairs[fragments::Columns<R>::kOwn];
 
   __device__ __forceinline__ float2 operator[](int i) const {
-    Turn<kPlanes> turn;
-#pragma unroll
-    for (int plane = 0; plane < kPlanes; ++plane)
-      turn.words[plane] = __float_as_uint(planes[plane][fragments::Columns<R>::own(i)]);
-    return turn.cos_and_sin();
+    return unpack<f16>(__float_as_uint(pairs[fragments::Columns<R>::own(i)]));
   }
 };
 
@@ -115,7 +108,7 @@ struct Memory {
 
   // Between a thread of the first panel and the one in its place in the token role.
   struct Angles {
-    fragments::OwnRows<R> turns[kTurnWords<R>];  // the crosses then take the place of the first
+    fragments::OwnRows<R> turns_then_crosses;
     float turning[kGroupThreads];
   };
 

@@ -187,8 +187,7 @@ __device__ __forceinline__ void panel_role(const GradientParams& p, Memory<R>& s
       auto& angles = shared.angles[turn % 2];
       const auto read_turns = [&] {
         Turns<R> turns;
-#pragma unroll
-        for (int plane = 0; plane < turns.kPlanes; ++plane) angles.turns[plane].get(turns.planes[plane], at);
+        angles.turns_then_crosses.get(turns.pairs, at);
         return turns;
       };
       Fragments states[2], keys[2];
@@ -214,7 +213,7 @@ __device__ __forceinline__ void panel_role(const GradientParams& p, Memory<R>& s
       alignas(16) typename Panel::Crosses crosses;
       const float turning =
           panel.add_head(head, scores, keys, read_turns, dx, edge, shared.sums[turn % 2][index], crosses);
-      if (is_turned) angles.turns[0].put(crosses, at), angles.turning[at.thread] = turning;
+      if (is_turned) angles.turns_then_crosses.put(crosses, at), angles.turning[at.thread] = turning;
       shared.panels_done[turn].arrive_warp_if(true);
     } while (++turn, ++step < heads);
 

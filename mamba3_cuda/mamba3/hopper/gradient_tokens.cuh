@@ -106,14 +106,10 @@ class TokenRole {
     Turns<R> turns;
 #pragma unroll
     for (int own = 0; own < C::kOwn; ++own) {
-      const auto own_turn = Turn<Turns<R>::kPlanes>::of(phases[C::index(0, own)]);
-#pragma unroll
-      for (int plane = 0; plane < turns.kPlanes; ++plane)
-        turns.planes[plane][own] = __uint_as_float(own_turn.words[plane]);
+      const float2 exact = phases[C::index(0, own)];
+      turns.pairs[own] = __uint_as_float(pack<f16>(exact.x, exact.y));
     }
-#pragma unroll
-    for (int plane = 0; plane < turns.kPlanes; ++plane)
-      shared_.angles[turn % 2].turns[plane].put(turns.planes[plane], at_);
+    shared_.angles[turn % 2].turns_then_crosses.put(turns.pairs, at_);
   }
 
   // scores = (dY V') * M
@@ -165,7 +161,7 @@ class TokenRole {
   __device__ __forceinline__ void add_angles(uint32_t turn, Task task) const {
     const auto& from = shared_.angles[turn % 2];
     alignas(16) float crosses[C::kOwn];
-    from.turns[0].get(crosses, at_);
+    from.turns_then_crosses.get(crosses, at_);
     angles_.add(head_of(turn, task), from.turning[at_.thread], crosses, rates_of(turn, task), shared_.drates,
                 shared_.dsteps);
   }

@@ -25,12 +25,12 @@
 // turns_free, for each block of angles. A role arrives with all four warps, a job with one, and a copy with its bytes.
 //
 //   barrier            who arrives           who waits               what is guarded
-//   keys_loaded        clock, keys, scalars  rotation                `keys` holds q and k; `scalars`; a block of
-//   `turns` later_turns_ready  clock                 rotation                the tile's other block, if it has two
+//   keys_loaded        clock, keys, scalars  rotation                q and k; `scalars`; a block of `turns`
+//   later_turns_ready  clock                 rotation                the tile's other block, if it has two
 //   turns_free         rotation              clock, 2 blocks later   `turns` is free
 //   keys_ready         rotation              scores, or else state   `keys` holds Q and K; passes on keys_loaded
 //   values_loaded      the porter's copies   scores, or else state   `values` holds v, z and dy
-//   scores_ready       scores                state                   `scores` is made; passes on those two
+//   scores_ready       scores                state                   `scores` is made; passes on what it waited for
 //   tile_done          state                 keys and scalars        they are free, kKeyStages later
 //                                            scores, 2 tiles later   `scores` is free
 //                                            porter                  `values` holds the output, and then is free
@@ -167,7 +167,10 @@ __device__ __forceinline__ void scan_tile(float (&state)[S::N / 2], const TileCo
   using T = typename S::T;
   const auto& keys = t.shared.keys[t.step % S::kKeyStages];
   const auto& scalars = t.shared.scalars[t.step % S::kKeyStages];
-  if (!is_ready) t.shared.scores_ready.wait(t.step);  // which vouches for the keys and the values
+  if (!is_ready) {
+    t.shared.scores_ready.wait(t.step);
+    if (S::kScoresArePorter) t.shared.values_loaded.wait(t.step);
+  }
   ValueOperand<S> values(t, dy_fragment);
   Update<S> update(scalars, t.at);
   uint32_t packed_state[S::N / 4];
@@ -207,6 +210,7 @@ __device__ __forceinline__ void scan_tile(float (&state)[S::N / 2], const TileCo
 
   record_state<2>(t, packed_state);
   is_ready = t.shared.scores_ready.test(t.step + 1);
+  if (S::kScoresArePorter) is_ready &= t.shared.values_loaded.test(t.step + 1);
   ending.prepare(t);
   wgmma::wait<0>();
   wgmma::pin(y);

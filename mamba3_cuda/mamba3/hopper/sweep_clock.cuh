@@ -101,9 +101,7 @@ __device__ __forceinline__ void clock_role(const SweepParams& p, const Bundle& b
       }
       for (const uint32_t stop = checkpoints.next_or(course.end_step); step < stop; ++step) {
         // Only the records keep DRAM so busy that a load takes longer than a tile, as Nsight Compute shows on an H100.
-        // Other distances were not measured.
-        constexpr int kAhead = 2;
-        const Stretch tile = tile_at(step), later = tile_at(step + kAhead);
+        const Stretch tile = tile_at(step), later = tile_at(step + kPrefetchAhead);
         const bool prefetches = S::kPass != Pass::kForward && later.remaining >= S::kTokens;
         if constexpr (kHasTurns) {
           phases.fetch(lines, tile, blocks - 1);
@@ -112,7 +110,7 @@ __device__ __forceinline__ void clock_role(const SweepParams& p, const Bundle& b
             phase[block] = __uint_as_float(
                 ptx::load_global_if<uint32_t>(block < blocks, recorded_phases(step) + kBlockAngles * block));
           }
-          if (S::kBackwards && prefetches) ptx::prefetch(recorded_phases(step + kAhead));
+          if (S::kBackwards && prefetches) ptx::prefetch(recorded_phases(step + kPrefetchAhead));
           if (prefetches && (kAngles == Angles::kRates || p.shape.angles > 0)) phases.prefetch(lines, later);
         }
         if (has_job(kScalars, step)) {

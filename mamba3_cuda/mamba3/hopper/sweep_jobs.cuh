@@ -5,6 +5,8 @@
 
 namespace mamba3::hopper {
 
+constexpr int kPrefetchAhead = 2;  // tiles. Other distances were not measured
+
 // A summary has no readers.
 template <class S, bool kWithReaders>
 __device__ __forceinline__ void load_keys(const SweepParams& p, const Stretch& tile, int group, uint32_t step,

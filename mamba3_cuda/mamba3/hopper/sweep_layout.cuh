@@ -14,7 +14,7 @@ template <Pass kPass, int R>
 struct SweepRegisters {
   static constexpr int kLaunched = ptx::kRegistersPerSm / kSweepThreads;
   static constexpr bool kIsReplay = kPass == Pass::kReplay;
-  static constexpr int kClock = 88, kRotation = kIsReplay && R == 1 ? 96 : 104;
+  static constexpr int kClock = kIsReplay && R == 2 ? 96 : 88, kRotation = kIsReplay && R <= 2 ? 96 : 104;
   static constexpr int kScores = kIsReplay && R > 1 ? 72 : 80, kState = kIsReplay ? 248 : 240;
 
   static_assert(kSweepThreads == 4 * kGroupThreads, "a warpgroup for each role");

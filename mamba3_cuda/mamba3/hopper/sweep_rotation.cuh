@@ -119,7 +119,7 @@ __device__ __forceinline__ void rotation_role(const SweepParams& p, const Bundle
   using T = typename S::T;
   using Quad = Quad<S::N, kInterleaved>;
   constexpr int kMaxBlocks = S::N / 2 / kBlockAngles;
-  constexpr int kPlanes = Turns<S::kTokens>::kPlanes, kTurnRowBytes = kBlockAngles * sizeof(uint32_t);
+  constexpr int kTurnRowBytes = kBlockAngles * sizeof(uint32_t);
   constexpr int kSides = kSummary ? 1 : 2;  // writers, then readers
   static_assert(kGroupThreads / 8 * 4 == kRows && 8 * 4 == kBlockAngles, "eight threads share four rows of a block");
   static_assert(S::kTokens % 4 == 0, "those rows have one rank");
@@ -148,27 +148,19 @@ __device__ __forceinline__ void rotation_role(const SweepParams& p, const Bundle
 #pragma unroll 1
       for (int pair = 0; pair < 2; ++pair, offset = pieces.move(offset, 0, 0, 2), turns_at += 2 * kTurnRowBytes) {
         Quad quads[kMaxBlocks][2][kSides];
-        uint32_t planes[2][kPlanes][4];
+        uint32_t pairs[2][4];
 #pragma unroll
         for (int i = 0; i < (high - low + 1) * 2 * kSides; ++i) {
           const int block = high - i / kSides / 2, down = i / kSides % 2, side = i % kSides;
           quads[block][down][side].load(tile(side), pieces, offset, block, down);
         }
 #pragma unroll
-        for (int i = 0; i < 2 * kPlanes; ++i) {
-          const int down = i / kPlanes, plane = i % kPlanes;
-          ptx::load_shared<4>(planes[down][plane], turns_at + (plane * S::kTokens + down) * kTurnRowBytes);
-        }
+        for (int down = 0; down < 2; ++down) ptx::load_shared<4>(pairs[down], turns_at + down * kTurnRowBytes);
 #pragma unroll
         for (int i = 0; i < (high - low + 1) * 2 * kSides; ++i) {
           const int block = high - i / kSides / 2, down = i / kSides % 2, side = i % kSides;
-          const auto turn_of = [&](int angle) {
-            Turn<kPlanes> turn;
-#pragma unroll
-            for (int plane = 0; plane < kPlanes; ++plane) turn.words[plane] = planes[down][plane][angle];
-            return turn.cos_and_sin();
-          };
-          const float2 turns[4] = {turn_of(0), turn_of(1), turn_of(2), turn_of(3)};
+          const float2 turns[4] = {unpack<f16>(pairs[down][0]), unpack<f16>(pairs[down][1]),
+                                   unpack<f16>(pairs[down][2]), unpack<f16>(pairs[down][3])};
           Quad& quad = quads[block][down][side];
           block == low ? quad.template add_and_turn<T>(bias[side][block], turns)
                        : quad.template add<T>(bias[side][block]);

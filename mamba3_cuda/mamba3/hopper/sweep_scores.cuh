@@ -55,7 +55,8 @@ __device__ __forceinline__ void make_scores(uint32_t step, RecordShare<S>& share
       products);
   if (S::kRecordsTokens) share.take(shared.scalars[step % S::kKeyStages], at);
   ptx::fence_async_shared();
-  if (at.warp == kGroupWarps - 1) shared.values_loaded.wait(step);  // which spares the state role a barrier
+  // This spares the state role a barrier. After their own loads, the scores would wait too long.
+  if (!S::kScoresArePorter && at.warp == kGroupWarps - 1) shared.values_loaded.wait(step);
   shared.scores_ready[step].arrive_warp();
 }
 
@@ -63,7 +64,6 @@ __device__ __forceinline__ void make_scores(uint32_t step, RecordShare<S>& share
 template <class S>
 __device__ __forceinline__ void feed_summary(const SweepParams& p, const Bundle& bundle, typename S::Shared& shared,
                                              const Place& at) {
-  constexpr int kAhead = 2;  // of the prefetches. Other distances were not measured
   const Course course = S::course_at(shared, 0);
   const auto tile_at = [&](uint32_t step) { return S::stretch_of(course, bundle.strand.head, step); };
   Porter<S> porter(p, bundle, shared, at);
@@ -72,7 +72,7 @@ __device__ __forceinline__ void feed_summary(const SweepParams& p, const Bundle&
       shared.tile_done.template wait_before<S::kValueStages>(step);
       porter.load(step);
       __syncwarp();
-      if (step + kAhead < bundle.steps) porter.prefetch(course, step + kAhead);
+      if (step + kPrefetchAhead < bundle.steps) porter.prefetch(course, step + kPrefetchAhead);
       __syncwarp();
     }
   } else if (at.warp == 1) {
@@ -83,7 +83,7 @@ __device__ __forceinline__ void feed_summary(const SweepParams& p, const Bundle&
     const Timelines lines(p.in, tile_at(0), 0);
     for (uint32_t step = at.warp % 2; step < bundle.steps; step += 2) {
       scalars.fetch(lines, tile_at(step));
-      if (const Stretch later = tile_at(step + 2 * kAhead); later.remaining >= S::kTokens)
+      if (const Stretch later = tile_at(step + 2 * kPrefetchAhead); later.remaining >= S::kTokens)
         scalars.prefetch(lines, later);
       write_scalars<S>(scalars, step, shared);
     }
@@ -99,12 +99,17 @@ __device__ __forceinline__ void scores_role(const SweepParams& p, const Bundle& 
   ptx::follow_earlier_grids();
   if (bundle.strand.summary) return feed_summary<S>(p, bundle, shared, at);
   const bool is_porter = S::kScoresArePorter && at.warp == 0;
-  CourseFinder<S> recorded;
+  CourseFinder<S> recorded, prefetched;
   for (uint32_t step = 0; step < bundle.steps; ++step) {
     RecordShare<S> share;
     make_scores<S>(step, share, shared, fragment, at, [&] {
       static_assert(S::kValueStages == 3, "the step before has stored what was in the way");
       if (is_porter) porter.drain(), porter.load(step);
+      // Only while records keep DRAM busy does this pay.
+      if (const uint32_t later = step + kPrefetchAhead;
+          S::kScoresArePorter && S::kPass != Pass::kForward && at.warp == 1 && later < bundle.steps) {
+        porter.prefetch(prefetched.at(later, shared), later);
+      }
       __syncwarp();
     });
     if (is_porter && step >= 2) porter.store(step - 2);

@@ -11,7 +11,7 @@ namespace mamba3::scan {
 // The unit of time is one fully scanned tile on the fastest path.
 constexpr double kWaveCost = 4;        // of starting a wave of blocks, and of filling their pipelines
 constexpr double kSummaryCost = 0.55;  // of one summarised tile
-constexpr double kChainCost = 4;       // of two more launches, besides their waves
+constexpr double kChainCost = 6;       // of two more launches, besides their waves
 constexpr int kShortestSegment = 4;    // tiles
 
 // A block of a sweep takes a bundle of work items (work.cuh) one after another, and so starts only once for all of
