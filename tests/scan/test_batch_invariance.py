@@ -30,7 +30,7 @@ from support import (
 
 # Alone, the kernels would cut the first of these into segments, and the torch path would shorten the others' chunks.
 LENGTHS = {"cuda": (2048, 5, 0, 333, 1, 5000), "cpu": (300, 5, 0, 70, 1)}
-SPECS = [{"nheads": 16}, {"rank": 4, "nheads": 3, "state": True, "norm": True}]
+SPECS = [{"nheads": 16}, {"rank": 4, "nheads": 16}, {"rank": 4, "nheads": 3, "state": True, "norm": True}]
 each_call = cases.parametrize(
     *[(target, SPECS) for target in (CPU, CUDA_TORCH, *KERNELS)],
     *[(target, [{"headdim": 128, "ngroups": 2, "per_head_angles": True}]) for target in (HOPPER, FRAGMENTS)],
