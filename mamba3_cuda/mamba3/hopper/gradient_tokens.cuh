@@ -127,12 +127,14 @@ class TokenRole {
     const Mask<kTokens> mask(head.scalars, at);
     wgmma::wait<0>();
     wgmma::pin(products);
-    float own[2] = {};
+    float own[2] = {}, own_scores[2] = {};
     const auto visit = [&](int first, uint32_t index, const MaskBlock& block, const auto& values) {
       store_masked<T>(shared_.scores[turn % 2], fragment_, first + index, block, values);
       if (!block.is_diagonal) return;
       mask.for_each_own(first, values, [&](int rank, int half, float product) {
-        own[half] = fmaf(product, shared_.own_products[turn % 2][at.thread / 4].of[rank][half], own[half]);
+        const float of_keys = shared_.own_products[turn % 2][at.thread / 4].of[rank][half];
+        const float score = unpack<T>(pack<T>(0, product * mask.gamma(half))).y;  // as the panels have it
+        own[half] = fmaf(product, of_keys, own[half]), own_scores[half] = fmaf(score, of_keys, own_scores[half]);
       });
     };
     mask.for_each_block(visit, products);
@@ -141,7 +143,7 @@ class TokenRole {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       head.own[mask.row(half)] = own[half];
-      head.own_scores[mask.row(half)] = is_taken_off ? 0 : mask.gamma(half) * own[half];
+      head.own_scores[mask.row(half)] = is_taken_off ? 0 : own_scores[half];
     }
   }
 
