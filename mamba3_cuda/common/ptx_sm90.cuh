@@ -35,7 +35,7 @@ class alignas(8) Barrier {
                  : "memory");
   }
 
-  // Or the phase also waits for these bytes, if the warp that is to copy them has not arrived yet.
+  // Makes the phase wait for these bytes too. The warp must not have arrived yet.
   __device__ __forceinline__ void expect(int bytes) {
     asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");

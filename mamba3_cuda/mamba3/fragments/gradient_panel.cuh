@@ -21,6 +21,7 @@
 //   Scores::kAddsToBiasSums        the block takes more tiles than one, and has cleared them
 #pragma once
 
+#include "mamba3/fragments/gradient_outputs.cuh"
 #include "mamba3/fragments/gradient_times.cuh"
 
 namespace mamba3::fragments {
@@ -65,7 +66,7 @@ class PanelGradient {
   using Crosses = float[Columns<R>::kOwn];
 
   __device__ __forceinline__ PanelGradient(const BackwardContext& p, int panel, bool is_turned, const Place& at)
-      : p_(p), at_(at), panel_(panel), is_turned_(is_turned) {}
+      : p_(p), at_(at), outputs_(p, panel, at), is_turned_(is_turned) {}
 
   // dk comes as dS' V', which may still be under way. turns() gives the head's cos and sin.
   // Leaves cross(Q, dQ) + cross(K, dK) in `crosses`, and returns the edge's cross.
@@ -117,43 +118,15 @@ class PanelGradient {
     add_to_sums(dq, sums_[kQuerySide], dbias[kQuerySide]);
 
     reduce_scatter<4 * R, 2, 1>(dbias[0][0], at_.lane);
-    write_bias_sums<Scores::kAddsToBiasSums>(head.work, head.step, dbias[0][0]);
+    outputs_.template write_bias_sums<Scores::kAddsToBiasSums>(head.work, head.step, dbias[0][0]);
     return edge.cross;
   }
 
   // After the tile's last head.
-  __device__ __forceinline__ void close(const GradientWork& work) {
-    const Shape& shape = p_.shape;
-    if (p_.buffers.carried_keys && carry(work)) return;
-    const int chunk = work.part / p_.schedule.layers;
-    const int64_t token = work.row * shape.seqlen + work.token;
-#pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      const Rows& gradient = side == kQuerySide ? p_.gradients.q : p_.gradients.k;
-      if (p_.buffers.key_sums) {
-        const int64_t plane = 2 * (chunk * slices(shape) + work.slice) + side, pitch = padded_columns(shape);
-        write_side(sums_[side], p_.buffers.key_sums + (plane * shape.batch * shape.seqlen + token) * shape.rank * pitch,
-                   pitch, work);
-      } else if (gradient) {
-        const int group = p_.schedule.carries_keys ? 0 : chunk, pitch = shape.groups * shape.d_state;
-        write_side(sums_[side], static_cast<T*>(gradient.data) + token * shape.rank * pitch + group * shape.d_state,
-                   pitch, work);
-      }
-    }
-  }
-
-  __device__ __forceinline__ void clear_bias_sums(const GradientWork& work) const {
-    const float zeros[R] = {};
-#pragma unroll 1
-    for (int step = 0; step < work.heads; ++step) write_bias_sums<false>(work, step, zeros);
-  }
+  __device__ __forceinline__ void close(const GradientWork& work) { outputs_.write_keys(work, sums_); }
 
  private:
   using C = Columns<R>;
-
-  __device__ __forceinline__ int angle() const { return angle_of(panel_, at_.thread); }
-  __device__ __forceinline__ bool has_pair() const { return 2 * angle() < p_.shape.d_state; }
-  __device__ __forceinline__ int column(int half) const { return column_of(p_.shape, p_.options, angle(), half); }
 
   // The condition always holds. Without one, ptxas takes another 32 registers for the result.
   __device__ __forceinline__ void scale(Accumulator& x, const TokenFactors<R>& factors) const {
@@ -263,8 +236,8 @@ class PanelGradient {
 #pragma unroll
     for (int i = 0; i < 2 * R; ++i) {
       const float* row = p_.dfinal.k.at<float>(work.sequence, i / 2, work.first_head + head.step);
-      const float given =
-          __uint_as_float(ptx::load_global_if<uint32_t>(i / 2 < p_.shape.rank && has_pair(), row + column(i % 2)));
+      const float given = __uint_as_float(
+          ptx::load_global_if<uint32_t>(i / 2 < p_.shape.rank && outputs_.has_pair(), row + outputs_.column(i % 2)));
 #pragma unroll
       for (int own = 0; own < C::kOwn; ++own) {
         dk[C::index(i / 2, own) + i % 2 * 2] += token_of(own, 0) == last ? given : 0.f;
@@ -287,69 +260,9 @@ class PanelGradient {
     }
   }
 
-  // Of the 4 R sums that four lanes share, by side, rank and half, each has R. Only this thread adds to them, so the
-  // order is fixed.
-  template <bool kAdds>
-  __device__ __forceinline__ void write_bias_sums(const GradientWork& work, int step, const float* sums) const {
-    if (!p_.buffers.bias_sums) return;
-    constexpr int kWidth = R < 4 ? R : 4;
-    struct alignas(4 * kWidth) Vector {
-      float x[kWidth];
-    };
-    float* to = work.bias_sums[step] + (kThreads * panel_ + at_.thread) * R;
-#pragma unroll
-    for (int i = 0; i < R; i += kWidth) {
-      if constexpr (kAdds) {
-        ptx::add_global<kWidth>(to + i, sums + i);
-      } else {
-        Vector vector;
-#pragma unroll
-        for (int j = 0; j < kWidth; ++j) vector.x[j] = sums[i + j];
-        *reinterpret_cast<Vector*>(to + i) = vector;
-      }
-    }
-  }
-
-  // Adds the sums of earlier rounds. Returns true if a later round takes them on.
-  __device__ __forceinline__ bool carry(const GradientWork& work) {
-    constexpr int kVectors = sizeof(sums_) / sizeof(float4);
-    float4* carried = reinterpret_cast<float4*>(p_.buffers.carried_keys) +
-                      (work.tile * panels(p_.shape) + panel_) * kVectors * kThreads + at_.thread;
-    const auto sums_at = [&](int i) { return &sums_[i / 8][i % 8 * 4]; };
-    if (p_.first_chunk > 0) {
-#pragma unroll
-      for (int i = 0; i < kVectors; ++i) {
-        const float4 earlier = carried[i * kThreads];
-        float* x = sums_at(i);
-        x[0] += earlier.x, x[1] += earlier.y, x[2] += earlier.z, x[3] += earlier.w;
-      }
-    }
-    if (p_.first_chunk + 1 == p_.schedule.chunks) return false;
-#pragma unroll
-    for (int i = 0; i < kVectors; ++i)
-      carried[i * kThreads] = {sums_at(i)[0], sums_at(i)[1], sums_at(i)[2], sums_at(i)[3]};
-    return true;
-  }
-
-  // `first` is the row of the tile's first token and rank, and the others follow at `pitch`.
-  template <class Stored>
-  __device__ __forceinline__ void write_side(const Accumulator& sums, Stored* first, int pitch,
-                                             const GradientWork& work) const {
-    const int ranks = p_.shape.rank, first_token = 2 * ptx::opaque(at_.c);
-    const int remaining = has_pair() ? work.remaining - first_token : 0, half_apart = column(1) - column(0);
-    pitch = ptx::opaque(pitch);
-    Stored* to = first + first_token * ranks * pitch + column(0);
-#pragma unroll
-    for (int i = 0; i < 32; ++i) {
-      const int token = token_of(C::own(i), 0);
-      ptx::store_global_if(token < remaining && (R <= 2 || C::rank(i) < ranks),
-                           to + ((token * ranks + C::rank(i)) * pitch + C::half(i) * half_apart), Stored(sums[i]));
-    }
-  }
-
   const BackwardContext& p_;
   const Place& at_;
-  const int panel_;
+  const PanelOutputs<T, R> outputs_;
   const bool is_turned_;
   Accumulator sums_[2] = {};  // dq' and dk'
 };

@@ -1,5 +1,4 @@
-// The loads of the gradient kernel. The second panel's warps start them, because a panel without angles has time to
-// spare.
+// The loads of the gradient kernel. The second panel's warps start them: without angles, they have time to spare.
 #pragma once
 
 #include "mamba3/hopper/gradient_layout.cuh"

@@ -160,7 +160,7 @@ __device__ __forceinline__ void panel_role(const GradientParams& p, Memory<R>& s
   const bool has_panel = index < gradient_panels(p.shape), loads = index == 1;
   if (has_panel) {
     if (tiles > 0) fragments::fill_keys<R>(raw_keys, p, shared.works[0], own_panel, {});
-    Panel(p, own_panel, is_turned, {}).clear_bias_sums(shared.works[0]);
+    fragments::PanelOutputs<T, R>(p, own_panel, {}).clear_bias_sums(shared.works[0]);
   }
   Loader<R> loader(p, shared, tiles, heads);
   if (loads) {

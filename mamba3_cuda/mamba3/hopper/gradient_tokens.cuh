@@ -78,8 +78,9 @@ class TokenRole {
       for (int j = 0; j < 4; ++j) {
         uint32_t& word = words[i][j];
         if constexpr (std::is_same_v<T, bf16>) {
-          word = scan::add_factored<T>(multiply_pairs<T>(word, __float_as_uint(w[2 * j + 1])), __uint_as_float(word),
-                                       w[2 * j]);
+          // The weight comes in two parts, for two instructions in place of five. float16 would lose the small one.
+          const uint32_t small_part = multiply_pairs<T>(word, __float_as_uint(w[2 * j + 1]));
+          word = scan::add_factored<T>(small_part, __uint_as_float(word), w[2 * j]);
         } else {
           word = pack<T>(unpack<T>(word).x * w[2 * j], unpack<T>(word).y * w[2 * j + 1]);
         }

@@ -47,7 +47,7 @@ BackwardSpec backward(const Shape& shape, const Device&) {
 
 bool can_squash_ahead(const Shape& shape) { return shape.angles > 0 && angle_blocks(shape) == 1 && shape.heads >= 16; }
 
-// The launch costs about as much as it saves on 1,500 tokens. It changes no bit.
+// At rank 1 the launch costs about as much as it saves on 1,500 tokens. Other ranks were not measured.
 float* take_rates(Arena& arena, const Shape& shape, const Split& split, bool are_wanted) {
   const bool pays = (split.time - kWaveCost) * tile_tokens(shape) >= 1536 && can_squash_ahead(shape);
   return are_wanted && pays ? arena.take<float>(shape.batch * shape.seqlen * kBlockAngles) : nullptr;

@@ -47,9 +47,9 @@ __device__ __forceinline__ void write_end_phases(const SweepParams& p, const Wor
 // kNone is for plain keys. kRates is for what squash.cu has made of the angles.
 enum class Angles { kNone, kGiven, kRates };
 
-// A trip of the loop
-// fetches for one tile, hands over the tile before, and then uses what it fetched. So that wait covers the loads, and a
-// new member starts between two trips, where its code does not crowd the instruction cache.
+// A trip of the loop fetches for one tile, hands over the tile before, and then uses what it fetched. So the wait for
+// the rotation covers the loads, and a new member starts outside the loop, where it does not crowd the instruction
+// cache.
 template <class S, Angles kAngles>
 __device__ __forceinline__ void clock_role(const SweepParams& p, const Bundle& bundle, typename S::Shared& shared) {
   using T = typename S::T;
@@ -62,7 +62,7 @@ __device__ __forceinline__ void clock_role(const SweepParams& p, const Bundle& b
   PhaseClock<T, S::kTokens, kAngles == Angles::kRates> phases(p.shape, p.in, p.options, shared.steps, at);
   const int angle = phases.angle(0, at);
 
-  // Jobs for one warp take ten cycles an instruction, so the warps do them in turn. A summary's fall to the scores.
+  // A job takes ten cycles an instruction, so the warps do them in turn. In a summary, none of these warps does.
   enum Job { kScalars = 0, kKeys = 2, kValues = 3 };
   const uint32_t worker = strand.summary ? kGroupWarps : at.warp;
   const auto has_job = [&](Job job, uint32_t step) { return worker == (step + job) % kGroupWarps; };

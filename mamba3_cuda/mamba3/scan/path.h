@@ -34,15 +34,14 @@ struct SweepSpec {
 // How a path's backward divides its work, and what it keeps. BackwardSchedule explains the first two.
 struct BackwardSpec {
   int layers, key_layers;
-  int record_bytes, stateless_record_bytes;  // of a strand's tile: if the gradient kernel will run, and if not
-  int state_bytes;                           // of S or dS, if they are RecordedStates and not in the record
-  int staged_bytes;                          // of a strand's tile, beside its record
-  int longest_span;                          // of the gate kernels; 0 if the sweep does their work
-  int longest_run;                           // of tiles in a block of the gradient kernel; 0 if it takes one
-  bool may_finish_keys;
-  bool sums_biases_by_pair;   // both as in BackwardSchedule
-  bool reads_strand_weights;  // its gradient kernel does, so the opening kernel lays them out
-  bool widens_under_norm;     // bfloat16 operands would miss the bound, so it takes float32 copies
+  int record_bytes, stateless_record_bytes;   // of a strand's tile: if the gradient kernel will run, and if not
+  int state_bytes;                            // of S or dS, if they are RecordedStates and not in the record
+  int staged_bytes;                           // of a strand's tile, beside its record
+  int longest_span;                           // of the gate kernels; 0 if the sweep does their work
+  int longest_run;                            // of tiles in a block of the gradient kernel; 0 if it takes one
+  bool may_finish_keys, sums_biases_by_pair;  // as in BackwardSchedule
+  bool reads_strand_weights;                  // its gradient kernel does, so the opening kernel lays them out
+  bool widens_under_norm;                     // bfloat16 operands would miss the bound, so it takes float32 copies
 };
 
 struct PathSpec {
