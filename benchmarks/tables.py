@@ -121,8 +121,8 @@ def setting() -> str:
     return f"Measured on an {DOCUMENTED_CARD} ({' or '.join(sorted(software))}), unless a table names another card."
 
 
-def hopper(source: Callable[..., list[Row]] = recorded) -> str:
-    rows, lines = source("scan", path="hopper", dtype="bfloat16"), {case: {"case": case} for case in SCAN_CASES}
+def hopper() -> str:
+    rows, lines = recorded("scan", path="hopper", dtype="bfloat16"), {case: {"case": case} for case in SCAN_CASES}
     corners = {FORWARD: "Forward, us", BACKWARD: "Forward and backward, us"}
     columns = [US, ROOFLINE, *OFFICIAL]
     return tables(*(table(corners[way], select(rows, {"pass": way}), lines, RANKS, columns) for way in PASSES))
@@ -295,7 +295,6 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "headline": headline,
     "setting": setting,
     "hopper": hopper,
-    "hopper_second_card": lambda: hopper(of_second_card),
     "memory": memory,
     "scaling": scaling,
     "portable": portable,
